@@ -1,0 +1,30 @@
+# Builds the programs that the tests in this folder run, into target/mpi-tests. They are built
+# beforehand because the guest is slow and cannot write to the checkout.
+# Usage: make -C tests/mpi [FERRY_MPICH=PREFIX]
+
+ROOT := $(abspath ../..)
+FERRY_MPICH ?= $(ROOT)/target/mpich
+OUT := $(ROOT)/target/mpi-tests
+MPICC := $(FERRY_MPICH)/bin/mpicc
+FLAGS := -std=gnu11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -pthread -I.
+
+find = $(patsubst ./%,%,$(shell find . $(1)))
+HEADERS := $(call find,-name '*.h')
+PROGRAMS := $(patsubst %.c,$(OUT)/%,$(call find,-name '*.c' ! -name 'preload_*'))
+PRELOADS := $(patsubst %.c,$(OUT)/%.so,$(call find,-name 'preload_*.c'))
+
+.PHONY: all always
+all: $(PROGRAMS) $(PRELOADS)
+
+$(PROGRAMS): $(OUT)/%: %.c $(HEADERS) Makefile $(OUT)/.mpich
+	@mkdir -p $(@D)
+	$(MPICC) $(FLAGS) $< -o $@
+
+$(PRELOADS): $(OUT)/%.so: %.c $(HEADERS) Makefile
+	@mkdir -p $(@D)
+	$(CC) $(FLAGS) -shared -fPIC $< -o $@ -ldl
+
+# Programs remember where their libmpi is, so another MPICH means another build.
+$(OUT)/.mpich: always
+	@mkdir -p $(@D)
+	@echo '$(FERRY_MPICH)' | cmp -s - $@ || echo '$(FERRY_MPICH)' >$@
