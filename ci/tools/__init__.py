@@ -1,0 +1,1 @@
+"""What ci/suite and ci/mpi4py are made of."""
