@@ -1,0 +1,301 @@
+/* The cases, in standard MPI, so that every library runs the same program. */
+
+#include <mpi.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "bench.h"
+
+/* Deep queues number their messages from TAG_DATA up. */
+enum { TAG_SIGNAL, TAG_DATA };
+
+void world_start(void)
+{
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+}
+
+long world_follow_rank_0(long value)
+{
+    MPI_Bcast(&value, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+    return value;
+}
+
+void world_finish(void) { MPI_Finalize(); }
+
+static int only_peer(void)
+{
+    if (ranks != 2)
+        fail("this case needs 2 ranks, not %d", ranks);
+    return 1 - rank;
+}
+
+static void signal_to(int peer) { MPI_Send(NULL, 0, MPI_BYTE, peer, TAG_SIGNAL, MPI_COMM_WORLD); }
+
+static void await_signal(int peer) { MPI_Recv(NULL, 0, MPI_BYTE, peer, TAG_SIGNAL, MPI_COMM_WORLD, MPI_STATUS_IGNORE); }
+
+static void wait_all(int count, MPI_Request *requests)
+{
+    /* If GCC sees MPICH's constant, it takes it for an empty array and warns. */
+    MPI_Status *volatile no_statuses = MPI_STATUSES_IGNORE;
+    MPI_Waitall(count, requests, no_statuses);
+}
+
+static double start_together(void)
+{
+    MPI_Barrier(MPI_COMM_WORLD);
+    return now();
+}
+
+static struct timing ping_pong(struct load *load, long iterations)
+{
+    int peer = only_peer();
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load)) {
+        before_sending(load);
+        if (rank == 0)
+            MPI_Send(load->out, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD);
+        MPI_Recv(load->in, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank == 1)
+            MPI_Send(load->out, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD);
+        after_receiving(load, peer);
+    }
+    return (struct timing) {now() - start, 2 * iterations};
+}
+
+/* How the messages of a window travel. Each is `elements` of `type`. */
+struct traffic {
+    MPI_Datatype type;
+    int elements;
+    bool both_ways, fresh_buffers;
+};
+
+static void one_window(const struct load *load, struct traffic traffic, int peer)
+{
+    MPI_Request requests[2 * SMALL_WINDOW], *request = requests;
+    bool sends = traffic.both_ways || rank == 0, receives = traffic.both_ways || rank == 1;
+    if (receives)
+        for (int i = 0; i < load->count; i++)
+            MPI_Irecv(incoming(load, i), traffic.elements, traffic.type, peer, TAG_DATA, MPI_COMM_WORLD, request++);
+    if (sends) {
+        before_sending(load);
+        for (int i = 0; i < load->count; i++)
+            MPI_Isend(outgoing(load, i), traffic.elements, traffic.type, peer, TAG_DATA, MPI_COMM_WORLD, request++);
+    }
+    wait_all(request - requests, requests);
+    if (receives)
+        after_receiving(load, peer);
+    (rank == 0 ? await_signal : signal_to)(peer);
+}
+
+static struct timing windows(struct load *load, long iterations, struct traffic traffic)
+{
+    int peer = only_peer();
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load)) {
+        /* Mapping pages is not the library's cost, but learning that the old ones are gone is. */
+        if (traffic.fresh_buffers) {
+            load_unmap(load);
+            double pause = now();
+            load_map(load);
+            start += start_together() - pause;
+        }
+        one_window(load, traffic, peer);
+    }
+    return (struct timing) {now() - start, iterations * load->count * (traffic.both_ways ? 2 : 1)};
+}
+
+static struct timing stream(struct load *load, long iterations)
+{
+    return windows(load, iterations, (struct traffic) {.type = MPI_BYTE, .elements = load->size});
+}
+
+static struct timing exchange(struct load *load, long iterations)
+{
+    return windows(load, iterations, (struct traffic) {MPI_BYTE, load->size, .both_ways = true});
+}
+
+static struct timing fresh(struct load *load, long iterations)
+{
+    return windows(load, iterations, (struct traffic) {MPI_BYTE, load->size, .fresh_buffers = true});
+}
+
+static struct timing strided(struct load *load, long iterations)
+{
+    MPI_Datatype blocks;
+    MPI_Type_vector(load->size / BLOCK, BLOCK, STRIDE, MPI_BYTE, &blocks);
+    MPI_Type_commit(&blocks);
+    struct timing timing = windows(load, iterations, (struct traffic) {.type = blocks, .elements = 1});
+    MPI_Type_free(&blocks);
+    return timing;
+}
+
+static void receive_queue(const struct load *load, MPI_Request *requests, bool posted_first)
+{
+    if (!posted_first) {
+        signal_to(1);
+        await_signal(1);
+    }
+    for (int i = 0; i < load->count; i++)
+        MPI_Irecv(incoming(load, i), load->size, MPI_BYTE, 1, TAG_DATA + i, MPI_COMM_WORLD, &requests[i]);
+    if (posted_first)
+        signal_to(1);
+    wait_all(load->count, requests);
+    after_receiving(load, 1);
+}
+
+static void send_queue(const struct load *load, MPI_Request *requests, bool posted_first)
+{
+    before_sending(load);
+    await_signal(0);
+    for (int i = load->count - 1; i >= 0; i--)
+        MPI_Isend(outgoing(load, i), load->size, MPI_BYTE, 0, TAG_DATA + i, MPI_COMM_WORLD, &requests[i]);
+    if (!posted_first)
+        signal_to(0);
+    wait_all(load->count, requests);
+}
+
+/* Sends and receives go in opposite orders, so each match is with the far end of a list. */
+static struct timing deep_queue(struct load *load, long iterations, bool posted_first)
+{
+    int *largest_tag, found, peer = only_peer();
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
+    if (load->count > *largest_tag)
+        fail("this MPI has tags for only %d messages", *largest_tag);
+    MPI_Request *requests = malloc(load->count * sizeof *requests);
+    if (!requests)
+        fail("no memory for %d requests", load->count);
+
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load))
+        (peer == 1 ? receive_queue : send_queue)(load, requests, posted_first);
+    struct timing timing = {now() - start, iterations * load->count};
+    free(requests);
+    return timing;
+}
+
+static struct timing posted(struct load *load, long iterations) { return deep_queue(load, iterations, true); }
+
+static struct timing unexpected(struct load *load, long iterations) { return deep_queue(load, iterations, false); }
+
+static void put_and_flush(const struct load *load, int peer, MPI_Win window)
+{
+    before_sending(load);
+    MPI_Put(load->out, load->size, MPI_BYTE, peer, 0, load->size, MPI_BYTE, window);
+    MPI_Win_flush(peer, window);
+    if (verifying) {
+        MPI_Get(load->in, load->size, MPI_BYTE, peer, 0, load->size, MPI_BYTE, window);
+        MPI_Win_flush(peer, window);
+        load_check(load, rank);
+    }
+}
+
+static struct timing put(struct load *load, long iterations)
+{
+    int peer = only_peer();
+    MPI_Win window;
+    MPI_Win_create(load->in, load->size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    struct timing timing = {.operations = iterations};
+    if (rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, peer, 0, window);
+        /* A library may put off taking the lock until the first flush. */
+        put_and_flush(load, peer, window);
+        double start = now();
+        for (long i = 0; i < iterations; i++) {
+            next_payload(load);
+            put_and_flush(load, peer, window);
+        }
+        timing.seconds = now() - start;
+        MPI_Win_unlock(peer, window);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Win_free(&window);
+    return timing;
+}
+
+static struct timing allreduce(struct load *load, long iterations)
+{
+    if (load->size % sizeof(uint64_t))
+        fail("allreduce needs a multiple of %zu bytes", sizeof(uint64_t));
+    int count = load->size / sizeof(uint64_t);
+    uint64_t *terms = (uint64_t *) load->out, *sums = (uint64_t *) load->in;
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load)) {
+        for (int k = 0; verifying && k < count; k++)
+            terms[k] = (load->serial + k + 1) * (rank + 1);
+        MPI_Allreduce(terms, sums, count, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+        for (int k = 0; verifying && k < count; k++)
+            if (sums[k] != (load->serial + k + 1) * ranks * (ranks + 1) / 2)
+                fail("wrong payload: sum %d of an allreduce, on rank %d", k, rank);
+    }
+    return (struct timing) {now() - start, iterations};
+}
+
+static void sleep_for(double seconds)
+{
+    struct timespec left = {(time_t) seconds, (long) ((seconds - (time_t) seconds) * 1e9)};
+    while (nanosleep(&left, &left) != 0) {
+    }
+}
+
+static const double NAP = 0.05, SETTLING = 0.3, POLLING = 0.2;
+
+/* Hundreds of ranks that spin on two cores would take minutes to connect. */
+static void wait_drowsily(MPI_Request *request)
+{
+    for (int done = 0, tries = 1; MPI_Test(request, &done, MPI_STATUS_IGNORE), !done; tries++)
+        if (tries % 32 == 0)
+            sleep_for(NAP);
+}
+
+/* Greets rank 0, which answers when it has heard from all, and then stays out of MPI while it polls. */
+static void connect_and_sleep(struct load *load)
+{
+    MPI_Request request;
+    before_sending(load);
+    MPI_Isend(outgoing(load, rank - 1), load->size, MPI_BYTE, 0, TAG_DATA, MPI_COMM_WORLD, &request);
+    wait_drowsily(&request);
+    MPI_Irecv(NULL, 0, MPI_BYTE, 0, TAG_SIGNAL, MPI_COMM_WORLD, &request);
+    wait_drowsily(&request);
+    sleep_for(2 * SETTLING + POLLING);
+}
+
+static struct timing idle(struct load *load, long iterations)
+{
+    (void) iterations;
+    if (ranks != load->count + 1)
+        fail("idle:%d needs %d ranks, not %d", load->count, load->count + 1, ranks);
+    struct timing timing = {0, 0};
+    if (rank != 0) {
+        connect_and_sleep(load);
+        return timing;
+    }
+    for (int peer = 1; peer < ranks; peer++) {
+        struct load greeting = {load->size, load->extent, 1, NULL, incoming(load, peer - 1), peer - 1};
+        MPI_Recv(greeting.in, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        after_receiving(&greeting, peer);
+    }
+    for (int peer = 1; peer < ranks; peer++)
+        signal_to(peer);
+    sleep_for(SETTLING);
+
+    for (double start = now(); timing.seconds < POLLING; timing.seconds = now() - start)
+        for (int i = 0, found; i < 100; i++, timing.operations++)
+            MPI_Iprobe(1, TAG_DATA, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    return timing;
+}
+
+const struct bench_case CASES[] = {
+    {"pingpong", "a message of NUMBER bytes goes there and back; each way is an operation", ONE_MESSAGE, ping_pong},
+    {"stream", "windows of 64 small or 8 large nonblocking sends, each acknowledged", WINDOW, stream},
+    {"exchange", "such windows in both directions at once", WINDOW, exchange},
+    {"fresh", "like stream, but every window has newly mapped buffers", WINDOW, fresh},
+    {"strided", "like stream, in blocks of 256 bytes that lie 512 apart at both ends", STRIDED_WINDOW, strided},
+    {"posted", "NUMBER receives are posted, and then matched in reverse order", QUEUE, posted},
+    {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
+    {"put", "MPI_Put of NUMBER bytes, and MPI_Win_flush", ONE_MESSAGE, put},
+    {"allreduce", "a sum of NUMBER bytes over any number of ranks", ONE_MESSAGE, allreduce},
+    {"idle", "MPI_Iprobe finds nothing for 0.2 s, while NUMBER connected peers sleep", PEERS, idle},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,0 +1,126 @@
+"""Chooses what to do from the command line, and keeps the results."""
+
+import json
+import os
+import platform
+import re
+import shlex
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from . import RaceError, instructions, plot, process, report
+from .contenders import FERRY, Contender, output_folder
+from .options import Plan, chosen_contenders, parse, plan_for
+from .results import Results, Sample
+from .rounds import take_samples
+
+BENCHES = Path(__file__).resolve().parents[1]
+SAMPLE_PREFIX = "sample "
+
+
+def counted_contenders(options: Namespace) -> list[Contender]:
+    options.contenders = options.contenders or [FERRY, "nemesis"]
+    contenders = chosen_contenders(options, "tcp")
+    if any(it.library not in ("ferry", "mpich5") for it in contenders):
+        raise RaceError("instructions are counted only for builds of MPICH")
+    return contenders
+
+
+def needs(options: Namespace) -> set[str]:
+    if options.report:
+        return {"gnuplot"}
+    if options.instructions:
+        return {"valgrind", *(it.library for it in counted_contenders(options))}
+    plans = [plan_for(options, transport) for transport in options.transports]
+    libraries = {contender.library for plan in plans for contender in plan.contenders}
+    return libraries if options.smoke else libraries | {"gnuplot"}
+
+
+def installed(contenders: list[Contender], options: Namespace) -> list[Contender]:
+    missing = [it.name for it in contenders if not it.is_installed]
+    if missing and options.contenders:
+        raise RaceError(f"cannot race {' or '.join(missing)}: the library is not installed")
+    return [it for it in contenders if it.is_installed]
+
+
+def samples_from_guest() -> Iterator[Sample]:
+    """Runs this same command inside the guest, in one boot."""
+    command = [str(BENCHES.parent / "ci/guest"), sys.executable, "-m", "race", "--in-guest"]
+    with process.started(command + sys.argv[1:]) as guest:
+        for line in guest.stdout or ():
+            if line.startswith(SAMPLE_PREFIX):
+                yield Sample(**json.loads(line.removeprefix(SAMPLE_PREFIX)))
+            else:
+                print(line, end="", file=sys.stderr)
+        if guest.wait() != 0:
+            raise RaceError("the race in the guest failed")
+
+
+def machine() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = model[1] if model else platform.machine()
+    return f"{processor}, {os.cpu_count()} cores, Linux {platform.release()}, {time.strftime('%F %R')}"
+
+
+def present(results: Results, path: Path) -> None:
+    report.print_figures(results)
+    report.print_ratios(results)
+    report.print_targets(results)
+    plot.draw(results, path.with_suffix(""))
+
+
+def race(plan: Plan, options: Namespace, folder: Path) -> None:
+    samples = list(samples_from_guest() if plan.transport == "verbs" else take_samples(plan))
+    command = shlex.join(["ci/bench", *sys.argv[1:]])
+    names = [contender.name for contender in plan.contenders]
+    results = Results(plan.transport, command, machine(), plan.pace.limit_seconds, names, samples)
+    if options.smoke:
+        if unfinished := [sample.case for sample in samples if sample.seconds is None]:
+            raise RaceError(f"did not finish over {plan.transport}: {', '.join(unfinished)}")
+        print(
+            f"The benchmark ran {len(results.cases())} cases over {plan.transport}; every payload was intact."
+        )
+        return
+    path = folder / f"{plan.transport}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    results.save(path)
+    present(results, path)
+    print(f"Saved {path}")
+
+
+def main(options: Namespace) -> None:
+    if options.list_needs:
+        print(*sorted(needs(options)))
+        return
+    if options.output and not options.in_guest:
+        options.output.mkdir(parents=True, exist_ok=True)
+    if options.report:
+        present(Results.load(options.report), (options.output or options.report.parent) / options.report.name)
+        return
+    folder = options.output or output_folder()
+    if options.instructions:
+        instructions.count(installed(counted_contenders(options), options), folder / "instructions.json")
+        return
+    for transport in options.transports:
+        plan = plan_for(options, transport)
+        plan = replace(plan, contenders=installed(plan.contenders, options))
+        if options.in_guest:
+            for sample in take_samples(plan):
+                print(SAMPLE_PREFIX + json.dumps(asdict(sample)), flush=True)
+        else:
+            race(plan, options, folder)
+
+
+if __name__ == "__main__":
+    # Unwind on a signal, so that the job under way is ended too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        main(parse(sys.argv[1:]))
+    except (RaceError, OSError) as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,102 @@
+"""Who races, and the command that starts each one."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .cases import Case
+
+FERRY, CONTROL, FLOOR = "ferry", "control", "floor"
+PEERS = {"tcp": ["nemesis", "ucx", "libfabric", "openmpi"], "verbs": ["ucx"]}
+SETTING = "MPIR_CVAR_NEMESIS_FERRY_"
+
+# Inherited tuning would make "default settings" untrue.
+TUNING_PREFIXES = ("MPIR_CVAR_", "MPICH_", "MXM_", "UCX_", "FI_", "OMPI_")
+
+# The variable in which ci/bench names each library's installation.
+PREFIX_VARIABLES = {"ferry": "FERRY_MPICH", "mpich5": "FERRY_BENCH_MPICH5"}
+
+OPEN_MPI = (
+    "mpiexec.openmpi --allow-run-as-root --host localhost:2 --oversubscribe --bind-to none "
+    "--mca pml ob1 --mca osc pt2pt --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+)
+
+
+def output_folder() -> Path:
+    return Path(__file__).resolve().parents[2] / "target" / "bench"
+
+
+def two_cores() -> tuple[int, int]:
+    cores = sorted(os.sched_getaffinity(0))
+    return cores[0], cores[:2][-1]
+
+
+def on_core(core: int) -> list[str]:
+    return ["taskset", "--cpu-list", str(core)]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    # What ci/bench has to provide: ferry, mpich5, openmpi, socket or perftest.
+    library: str
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_ferry(self) -> bool:
+        return self.variables.get("MPIR_CVAR_NEMESIS_NETMOD") == "ferry"
+
+    @property
+    def is_installed(self) -> bool:
+        return self.library not in PREFIX_VARIABLES or bool(os.environ.get(PREFIX_VARIABLES[self.library]))
+
+    def can_run(self, case: Case) -> bool:
+        return self.name != FLOOR or case.kind in ("pingpong", "stream")
+
+    def environment(self, case: Case) -> dict[str, str]:
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(TUNING_PREFIXES)
+        }
+        if not case.in_shared_memory:
+            return inherited | self.variables | {"MPIR_CVAR_NOLOCAL": "1"}
+        return inherited | self.variables | {"OMPI_MCA_btl": "vader,self"}
+
+    def command(self, ranks: int, arguments: list[str], wrapper: tuple[str, ...] = ()) -> list[str]:
+        """Half of the ranks go on each of two cores. taskset binds them, so that all are bound alike."""
+        program = [*wrapper, str(output_folder() / "bin" / self.library), *arguments]
+        first, second = two_cores()
+        if self.library == "socket":
+            return ["taskset", "--cpu-list", f"{first},{second}", *program]
+        if self.library == "openmpi":
+            launcher = OPEN_MPI.split()
+        else:
+            launcher = [f"{os.environ[PREFIX_VARIABLES[self.library]]}/bin/mpiexec", "-hosts", "127.0.0.1"]
+        halves = [
+            ["-n", str(count), *on_core(core), *program]
+            for count, core in ((ranks // 2, first), (ranks - ranks // 2, second))
+        ]
+        return [*launcher, *halves[0], ":", *halves[1]]
+
+
+def ferry(name: str, transport: str, settings: dict[str, str]) -> Contender:
+    # The log names the transport in use, which each run checks.
+    settings = settings | {"TRANSPORT": transport, "LOG": "info"}
+    variables = {SETTING + key: value for key, value in settings.items()}
+    return Contender(name, "ferry", variables | {"MPIR_CVAR_NEMESIS_NETMOD": "ferry"})
+
+
+def rivals(transport: str) -> list[Contender]:
+    ucx = {"MPIR_CVAR_CH4_NETMOD": "ucx"}
+    if transport == "verbs":
+        return [
+            Contender("ucx", "mpich5", ucx | {"UCX_TLS": "rc_v,ud_v,self", "UCX_IB_GID_INDEX": "1"}),
+            Contender(FLOOR, "perftest"),
+        ]
+    libfabric = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    return [
+        Contender("nemesis", "ferry", {"MPIR_CVAR_NEMESIS_NETMOD": "tcp"}),
+        Contender("ucx", "mpich5", ucx | {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}),
+        Contender("libfabric", "mpich5", libfabric),
+        Contender("openmpi", "openmpi", {"OMPI_MCA_btl": "tcp,self"}),
+        Contender(FLOOR, "socket"),
+    ]

@@ -1,0 +1,197 @@
+"""The command line, and the plan for one race that follows from it."""
+
+import argparse
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import RaceError
+from .cases import Case, Programme, programme_of
+from .contenders import CONTROL, FERRY, FLOOR, PEERS, SETTING, Contender, ferry, rivals
+
+NAMES = [FERRY, CONTROL, *PEERS["tcp"], FLOOR]
+
+DESCRIPTION = """\
+Races ferry against itself (the control), other MPI libraries and the floor: over TCP on loopback, and
+over verbs in the guest. Each contender's figure is its second best of many short, interleaved runs.
+Keep the machine idle meanwhile. Results, as JSON, and plots go to target/bench."""
+
+EPILOG = """\
+contenders:
+  ferry, control  the same library twice; a ratio inside their difference means nothing
+  nemesis         MPICH's own TCP netmod, in the same build
+  ucx, libfabric  MPICH 5 from conda-forge, through micromamba (or set FERRY_BENCH_MPICH5=PREFIX)
+  openmpi         Debian's Open MPI
+  floor           a busy-polled socket pair; over verbs, ib_write_lat and ib_write_bw
+Over verbs, ucx is the only peer that runs.
+
+sets of cases:
+  targets         speed; over TCP also deep queues, allreduce and shared-memory
+  speed           latency, message rate and bandwidth, contiguous and strided
+  extras          both ways, fresh buffers, put with flush
+  depths          queues of 1,000, 16,384 and 100,000 messages
+  idle            MPI_Iprobe with 2 and with 200 connected peers (over verbs, 16)
+  shared-memory   traffic that bypasses the netmod, with ferry and with nemesis selected
+  all             targets, extras and idle
+  sweep           latency and bandwidth against size, drawn as SVG
+
+single cases, as in stream:64k:
+  pingpong, stream, exchange, fresh, strided, put, allreduce, shm-pingpong, shm-stream :BYTES
+  posted, unexpected :MESSAGES
+  idle :PEERS
+
+example:
+  ci/bench tcp --cases stream:64k,stream:256k --contenders ferry,control --variant TCP_EAGER_LIMIT=32k"""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f'needs a whole number above 0, not "{text}"')
+    return int(text)
+
+
+def settings(text: str) -> dict[str, str]:
+    pairs = [re.fullmatch(rf"(?:{SETTING})?(\w+)=(.*)", word) for word in text.split()]
+    if not pairs or None in pairs:
+        raise argparse.ArgumentTypeError(f'needs NAME=VALUE, or several with spaces between, not "{text}"')
+    result = {pair[1].upper(): pair[2] for pair in pairs if pair}
+    if result.keys() & {"TRANSPORT", "LOG"}:
+        raise argparse.ArgumentTypeError("the race sets TRANSPORT and LOG itself")
+    return result
+
+
+def contender_names(text: str) -> list[str]:
+    for name in text.split(","):
+        if name not in NAMES:
+            raise argparse.ArgumentTypeError(f'"{name}" is not one of {", ".join(NAMES)}')
+    return text.split(",")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "ci/bench",
+        usage="%(prog)s [tcp | verbs] [OPTION...]",
+        description=DESCRIPTION,
+        epilog=EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("transport", nargs="?", choices=["tcp", "verbs"], help="only this one (default: both)")
+    add("--contenders", type=contender_names, metavar="A,B", help="only these (default: all)")
+    add("--cases", metavar="A,B", help="sets or single cases (default: targets)")
+    add("--rounds", type=positive, metavar="N", help="default 11, over verbs 5; slow cases get at most 4")
+    add(
+        "--batch",
+        type=positive,
+        metavar="MS",
+        help="how long each sample is timed (default 50, over verbs 200)",
+    )
+    add(
+        "--limit",
+        type=positive,
+        metavar="S",
+        help="give up on a sample after this long (default 4, over verbs 20)",
+    )
+    add(
+        "--set",
+        type=settings,
+        default={},
+        metavar="'NAME=VALUE ...'",
+        help="settings for ferry and the control",
+    )
+    add(
+        "--variant",
+        type=settings,
+        default=[],
+        action="append",
+        metavar="'NAME=VALUE ...'",
+        help="add ferry with these settings as a contender (may be repeated)",
+    )
+    add("--verify", action="store_true", help="check every payload; the figures then mean little")
+    add("--output", type=Path, metavar="DIR", help="where results and plots go")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--smoke", action="store_true", help="only check that each kind of case runs on ferry, verified")
+    mode(
+        "--instructions",
+        action="store_true",
+        help="only count instructions in MPI_Isend and MPI_Irecv over TCP",
+    )
+    mode("--report", type=Path, metavar="FILE", help="only print and draw saved results")
+    # ci/bench asks what to build; the host asks the guest for samples.
+    add("--list-needs", action="store_true", help=argparse.SUPPRESS)
+    add("--in-guest", action="store_true", help=argparse.SUPPRESS)
+
+    options = parser.parse_intermixed_args(arguments)
+    if options.instructions and options.transport == "verbs":
+        parser.error("instructions are counted over TCP only")
+    if options.in_guest:
+        options.transport = "verbs"
+    options.transports = [options.transport] if options.transport else ["tcp", "verbs"]
+    options.cases = (options.cases or ("smoke" if options.smoke else "targets")).split(",")
+    if options.smoke:
+        options.contenders = options.contenders or [FERRY]
+    return options
+
+
+@dataclass(frozen=True)
+class Pace:
+    rounds: int
+    batch_milliseconds: int
+    limit_seconds: int
+
+
+def default_pace(options: argparse.Namespace, transport: str) -> Pace:
+    if options.smoke:
+        return Pace(1, 5, 60)
+    if options.cases == ["sweep"]:
+        return Pace(5, 10, 4) if transport == "tcp" else Pace(3, 50, 20)
+    return Pace(11, 50, 4) if transport == "tcp" else Pace(5, 200, 20)
+
+
+@dataclass(frozen=True)
+class Plan:
+    transport: str
+    contenders: list[Contender]
+    programme: Programme
+    pace: Pace
+    verify: bool
+
+    def cases_of(self, contender: Contender) -> list[Case]:
+        return [
+            case
+            for case, invited in self.programme.items()
+            if contender.can_run(case)
+            and (contender.is_ferry or invited is None or contender.name in invited)
+        ]
+
+
+def chosen_contenders(options: argparse.Namespace, transport: str) -> list[Contender]:
+    def is_chosen(contender: Contender) -> bool:
+        return options.contenders is None or contender.name in options.contenders
+
+    twins = [ferry(name, transport, options.set) for name in (FERRY, CONTROL)]
+    variants = [
+        ferry(
+            " ".join(f"{name}={value}" for name, value in variant.items()), transport, options.set | variant
+        )
+        for variant in options.variant
+    ]
+    return [*filter(is_chosen, twins), *variants, *filter(is_chosen, rivals(transport))]
+
+
+def plan_for(options: argparse.Namespace, transport: str) -> Plan:
+    default = default_pace(options, transport)
+    pace = Pace(
+        options.rounds or default.rounds,
+        options.batch or default.batch_milliseconds,
+        options.limit or default.limit_seconds,
+    )
+    programme = programme_of(options.cases, transport)
+    plan = Plan(
+        transport, chosen_contenders(options, transport), programme, pace, options.verify or options.smoke
+    )
+    plan.contenders[:] = filter(plan.cases_of, plan.contenders)
+    if not plan.contenders:
+        raise RaceError(f"none of these contenders runs these cases over {transport}")
+    return plan

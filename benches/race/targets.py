@@ -1,0 +1,87 @@
+"""What ferry aims for. Each target is a least ratio of ferry's speed to another speed in the same race."""
+
+from dataclasses import dataclass
+
+from .cases import Case
+from .contenders import FERRY, FLOOR, PEERS
+from .results import Results
+
+# "The same cost" cannot be exact. A deep queue outgrows the processor's caches, so it has more room.
+SAME, FLAT = 1 / 1.1, 1 / 1.5
+
+MOST_INSTRUCTIONS = {"MPI_Isend": 450, "MPI_Irecv": 420}
+
+
+@dataclass(frozen=True)
+class Target:
+    case: Case
+    # The fastest of these is the one to beat.
+    rivals: list[str]
+    least_ratio: float
+    # The rivals' case: ferry's own, unless ferry is compared with itself at another scale.
+    yardstick: Case
+
+
+def target(case: str, rivals: list[str], least_ratio: float, yardstick: str = "") -> Target:
+    return Target(Case.parse(case), rivals, least_ratio, Case.parse(yardstick or case))
+
+
+TARGETS = {
+    "tcp": [
+        target("pingpong:8", PEERS["tcp"], 1),
+        target("pingpong:8", [FLOOR], 1 / 1.1),
+        target("pingpong:4k", PEERS["tcp"], 1),
+        target("stream:8", PEERS["tcp"], 4),
+        target("stream:64k", PEERS["tcp"], 1),
+        target("stream:1m", PEERS["tcp"], 1),
+        target("stream:1m", [FLOOR], 0.95),
+        target("strided:1m", PEERS["tcp"], 1),
+        target("posted:16384", PEERS["tcp"], 3),
+        target("unexpected:16384", PEERS["tcp"], 3),
+        target("posted:100000", [FERRY], FLAT, "posted:1000"),
+        target("unexpected:100000", [FERRY], FLAT, "unexpected:1000"),
+        target("allreduce:8", ["nemesis"], 10),
+        target("idle:200", [FERRY], SAME, "idle:2"),
+        target("shm-pingpong:8", ["nemesis"], 1),
+        target("shm-stream:8", ["nemesis"], 1),
+    ],
+    "verbs": [
+        target("pingpong:8", PEERS["verbs"], 1.5),
+        target("pingpong:8", [FLOOR], 1 / 1.5),
+        target("pingpong:4k", PEERS["verbs"], 1.2),
+        target("stream:8", PEERS["verbs"], 3),
+        target("stream:64k", PEERS["verbs"], 1),
+        target("stream:1m", PEERS["verbs"], 1),
+        target("stream:1m", [FLOOR], 0.95),
+        target("strided:1m", PEERS["verbs"], 1.2),
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    rival: str = ""
+    ratio: float | None = None
+
+
+def judge(goal: Target, results: Results) -> Verdict:
+    raced = [rival for rival in goal.rivals if results.attempts(rival, goal.yardstick)]
+    if not raced or not results.attempts(FERRY, goal.case):
+        return Verdict("not measured")
+    ours = results.time(FERRY, goal.case)
+    if ours is None:
+        return Verdict("MISSED: ferry did not finish")
+    finishers = [(time, rival) for rival in raced if (time := results.time(rival, goal.yardstick))]
+    if not finishers:
+        return Verdict("no ratio: no rival finished (raise --limit)")
+
+    theirs, rival = min(finishers)
+    ratio = theirs / ours
+    margin = ratio / goal.least_ratio
+    text = "met" if margin >= 1 else "MISSED"
+    if max(margin, 1 / margin) < max(results.noise(goal.case), results.noise(goal.yardstick)):
+        text += ", by less than the control differs"
+    if absent := [rival for rival in goal.rivals if rival not in raced]:
+        text += f", without {' or '.join(absent)}"
+    return Verdict(text, rival if goal.yardstick == goal.case else goal.yardstick.title, ratio)
