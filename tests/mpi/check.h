@@ -97,7 +97,8 @@ static inline size_t first_difference(const void *buffer, size_t bytes, uint64_t
                    (unsigned long long) (seed), at_, bytes_);                                     \
     } while (0)
 
-/* One of ferry's performance variables, by its full name, as in pvar("ferry_rdma_bytes"). */
+/* One of ferry's performance variables, by its full name, as in pvar("ferry_rdma_bytes"). A counter
+ * starts from 0 at its first reading, so read it before and after. */
 static inline long long pvar(const char *name)
 {
     static bool started;

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.13)
+project(traffic C)
+find_package(MPI REQUIRED)
+add_executable(program ../programs/traffic.c)
+target_include_directories(program PRIVATE ..)
+target_link_libraries(program MPI::MPI_C)

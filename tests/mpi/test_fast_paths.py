@@ -1,0 +1,45 @@
+"""The fast paths are really taken, and cost neither memory nor delivery."""
+
+import re
+
+from pytest import mark, param
+
+
+def test_performance_variables_follow_the_traffic(mpi):
+    mpi.run("programs/counters", "all")
+
+
+def test_merging_and_rings_can_be_turned_off(mpi):
+    result = mpi.run("programs/outstanding", "standard", 500, settings={"MERGE": "off", "RINGS": 0})
+    assert result.total("eager_messages") >= 1500
+    assert result.total("merged_messages") == result.total("ring_writes") == 0
+
+
+def test_sends_arrive_while_the_sender_computes(mpi):
+    """Every job proves arrival. The time limit need hold in only one of a few, as the machine may be busy."""
+    best = {}
+    for _ in range(4):
+        result = mpi.run("programs/bursts", "then_compute", ranks=4)
+        assert result.total("merged_messages") > 0
+        for case, delay in re.findall(r"^(\S+) delay=(\S+)$", result.stdout, re.MULTILINE):
+            best[case] = min(float(delay), best.get(case, float("inf")))
+        if max(best.values()) < 0.25:
+            break
+    assert len(best) == 7
+    assert max(best.values()) < 0.25, best
+
+
+def test_expected_messages_allocate_nothing(mpi):
+    mpi.run("programs/allocations", "steady_state")
+
+
+@mark.parametrize(
+    "mebibytes",
+    [
+        param(128, marks=[mark.tcp]),
+        param(16, marks=[mark.verbs]),
+        param(1024, marks=[mark.heavy]),
+    ],
+)
+def test_huge_strided_message_needs_little_memory(mpi, mebibytes):
+    mpi.run("programs/strided_memory", "all", mebibytes, timeout=600)
