@@ -35,8 +35,10 @@ class Plan:
 def run_entry(plan: Plan, entry: Entry, folder: Path) -> Result:
     if entry.gigabytes > MEMORY_GIGABYTES:
         return Result(entry.name, FAILED, 0, f"needs {entry.gigabytes} GB of memory, and there is less")
-    # Tests write files where they run, and spawn themselves from there.
     program = plan.programs / entry.program
+    if not program.exists():
+        return Result(entry.name, FAILED, 0, f"did not build: see make -C {program.parent} {program.name}")
+    # Tests write files where they run, and spawn themselves from there.
     (folder / program.name).symlink_to(program)
     words = [*entry.mpiexec_arguments, f"./{program.name}", *entry.arguments]
     outcome = plan.launcher.run(entry.ranks, words, entry.environment, folder, entry.time_limit)

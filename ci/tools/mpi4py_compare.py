@@ -20,13 +20,15 @@ RANK_SCRIPT = Path(__file__).with_name("mpi4py_rank.py")
 TRIAL = "from mpi4py import MPI; world = MPI.COMM_WORLD; world.sendrecv(0, 1 - world.rank)"
 
 INSTALL = """
-folder=$1 mpicc=$2 version=$3 hash=$4
+folder=$1 prefix=$2 version=$3 hash=$4
 install_mpi4py() {
     cd "$folder"
-    /usr/bin/python3 -m venv --clear venv
+    rm -rf venv "mpi4py-$version"
+    /usr/bin/python3 -m venv venv
     venv/bin/pip install 'setuptools<70' wheel 'numpy<2'
     echo "mpi4py==$version --hash=sha256:$hash" >requirement.txt
-    export MPICC=$mpicc CFLAGS=-O0
+    # Python's own -L would otherwise come first, and find any libmpi.so that the system has.
+    export MPICC=$prefix/bin/mpicc CFLAGS=-O0 LDFLAGS="-L$prefix/lib -Wl,-rpath,$prefix/lib"
     venv/bin/pip download --no-deps --no-binary mpi4py --no-build-isolation --requirement requirement.txt
     tar --extract --no-same-owner --file "mpi4py-$version.tar.gz"
     venv/bin/pip install --no-deps --no-build-isolation --no-cache-dir "./mpi4py-$version"
@@ -42,7 +44,7 @@ Verdicts = dict[str, str]
 class Mpi4py:
     def __init__(self, mpich: Mpich, time_limit: int) -> None:
         self.folder = mpich.build / f"mpi4py-{VERSION}"
-        shell(INSTALL, self.folder, mpich.prefix / "bin/mpicc", VERSION, SHA256)
+        shell(INSTALL, self.folder, mpich.prefix, VERSION, SHA256)
         self.python = str(self.folder / "venv/bin/python")
         self.tests = self.folder / f"mpi4py-{VERSION}/test"
         self.ferry = Launcher(mpich, "tcp", "nolocal")

@@ -12,11 +12,12 @@ WRAPPERS = {"CC": "mpicc", "CXX": "mpicxx", "F77": "mpif77", "FC": "mpifort"}
 CONFIGURE = 'cd "$1" && step "Configuring MPICH\'s tests (about a minute)" "${@:2}"'
 
 # The common libraries come first, or the Makefiles of several folders would race to build them.
+# A program that does not compile fails its own entries later, and no others.
 MAKE = """
 build() {
     make -j"$JOBS" -C dtpools CFLAGS=-O2
     make -j"$JOBS" -C util
-    printf '%s\\n' "$@" | xargs -P "$JOBS" -L 1 make -j"$JOBS" -C
+    printf '%s\\n' "$@" | xargs -P "$JOBS" -L 1 make --keep-going -j"$JOBS" -C || true
 }
 cd "$1" && step "Building $2 of MPICH's test programs" build "${@:3}"
 """

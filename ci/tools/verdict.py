@@ -25,9 +25,18 @@ def complaint(entry: Entry, outcome: Outcome) -> str:
         case "TestStatus" | "TestErrFatal":
             return status_complaint(outcome.status)
         case "TestStatusNoErrors":
-            return status_complaint(outcome.status) or output_complaint(lines)
+            return status_complaint(outcome.status) or output_complaint(without_false_hangup(lines))
         case unknown:
             return f"its test list names the unknown resultTest {unknown}"
+
+
+def without_false_hangup(lines: list[str]) -> list[str]:
+    """Drops three lines that Hydra prints on any netmod, and only by a race of its own.
+
+    If it sees a rank's socket close before it sees the rank exit, it makes up the wait status 1,
+    and later reads that as signal 1. Any other signal is real.
+    """
+    return lines[:-3] if len(lines) >= 3 and lines[-3].endswith("Hangup (signal 1)") else lines
 
 
 def status_complaint(status: int) -> str:
