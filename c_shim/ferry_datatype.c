@@ -1,0 +1,133 @@
+/* Packs and unpacks a derived datatype piece by piece, at any byte boundary and in bounded memory. */
+
+#include "ferry_shim.h"
+
+#if MPICH_DATATYPE_ENGINE == MPICH_DATATYPE_ENGINE_DATALOOP
+
+/* MPIR_Typerep_pack walks a dataloop from its start for every piece. A segment remembers its place, which
+ * keeps the time linear in the data. */
+#include "dataloop.h"
+
+static struct MPIR_Segment *new_segment(const MPIR_Request * request)
+{
+    struct MPIR_Segment *segment = MPIR_Segment_alloc(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
+    if (!segment)
+        MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory to describe a datatype");
+    return segment;
+}
+
+void ferry_free_cursor(ferry_cursor_t * cursor)
+{
+    MPIR_Segment_free(cursor->segment);
+}
+
+/* Both move whole elements only, and return the new offset. */
+static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
+{
+    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    MPIR_Segment_pack(cursor->segment, cursor->offset, &end, into);
+    return end;
+}
+
+static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *from)
+{
+    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    MPIR_Segment_unpack(cursor->segment, cursor->offset, &end, from);
+    return end;
+}
+
+#else
+
+#if MPICH_NUMVERSION >= 40100000
+#define TYPEREP_FLAGS , MPIR_TYPEREP_FLAG_NONE
+#else
+#define TYPEREP_FLAGS
+#endif
+
+static struct MPIR_Segment *new_segment(const MPIR_Request * request ATTRIBUTE((unused)))
+{
+    return NULL;
+}
+
+void ferry_free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
+{
+}
+
+static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
+{
+    MPI_Aint offset = ferry_request(request)->cursor.offset, moved = 0;
+    MPIR_Typerep_pack(request->dev.user_buf, request->dev.user_count, request->dev.datatype, offset, into,
+                      end - offset, &moved TYPEREP_FLAGS);
+    return offset + moved;
+}
+
+static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *from)
+{
+    MPI_Aint offset = ferry_request(request)->cursor.offset, moved = 0;
+    MPIR_Typerep_unpack(from, end - offset, request->dev.user_buf, request->dev.user_count, request->dev.datatype,
+                        offset, &moved TYPEREP_FLAGS);
+    return offset + moved;
+}
+
+#endif
+
+FerryBuffer ferry_scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
+{
+    ferry_request(request)->is_scattered = true;
+    ferry_request(request)->cursor = (ferry_cursor_t) {.segment = new_segment(request),.offset = offset,.end = end };
+    return (FerryBuffer) { NULL, end - offset };
+}
+
+/* Moves the whole elements among the next len bytes, and returns how many bytes that was. */
+static size_t advance(MPIR_Request * request, void *stream, size_t len, bool is_packing)
+{
+    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    MPI_Aint start = cursor->offset, end = MPL_MIN(start + (MPI_Aint) len, cursor->end);
+    if (start < end)
+        cursor->offset = is_packing ? pack_up_to(request, end, stream) : unpack_up_to(request, end, stream);
+    return cursor->offset - start;
+}
+
+static size_t take_carry(ferry_cursor_t * cursor, char *into, size_t len)
+{
+    size_t taken = MPL_MIN(len, (size_t) (cursor->carry_end - cursor->carry_start));
+    memcpy(into, cursor->carry + cursor->carry_start, taken);
+    cursor->carry_start += taken;
+    return taken;
+}
+
+void ferry_pack(void *request, void *stream, size_t len)
+{
+    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    char *into = stream;
+    size_t done = take_carry(cursor, into, len);
+    done += advance(request, into + done, len - done, true);
+    if (done < len) {
+        cursor->carry_start = 0;
+        cursor->carry_end = advance(request, cursor->carry, FERRY_CARRY_LEN, true);
+        done += take_carry(cursor, into + done, len - done);
+    }
+    if (done < len)
+        MPID_Abort(NULL, MPI_ERR_INTERN, 1, "ferry: a datatype holds fewer bytes than its size says");
+}
+
+/* Bytes that make no whole element stay in the carry, and the receive then ends in a type error. */
+void ferry_unpack(void *request, const void *stream, size_t len)
+{
+    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    char *from = (char *) stream;
+    size_t done = 0, carried = cursor->carry_end;
+    if (carried) {
+        size_t added = MPL_MIN(len, FERRY_CARRY_LEN - carried);
+        memcpy(cursor->carry + carried, from, added);
+        size_t moved = advance(request, cursor->carry, carried + added, false);
+        if (moved < carried) {
+            cursor->carry_end += added;
+            return;
+        }
+        done = moved - carried;
+    }
+    done += advance(request, from + done, len - done, false);
+    cursor->carry_end = MPL_MIN(len - done, (size_t) FERRY_CARRY_LEN);
+    memcpy(cursor->carry, from + done, cursor->carry_end);
+}

@@ -1,0 +1,136 @@
+/* Sends CH3's own packets: one-sided operations, connect and accept, revoke, close. */
+
+#include "ferry_shim.h"
+
+/* Operations come in bursts, and are always followed by a synchronisation that waits for their requests. */
+static FerryUrgency urgency_of(const MPIDI_CH3_Pkt_t * header)
+{
+    switch (header->type) {
+        case MPIDI_CH3_PKT_PUT:
+        case MPIDI_CH3_PKT_PUT_IMMED:
+        case MPIDI_CH3_PKT_ACCUMULATE:
+        case MPIDI_CH3_PKT_ACCUMULATE_IMMED:
+        case MPIDI_CH3_PKT_GET_RESP:
+        case MPIDI_CH3_PKT_GET_RESP_IMMED:
+            return FERRY_URGENCY_NONBLOCKING;
+        default:
+            return FERRY_URGENCY_NOW;
+    }
+}
+
+/* A header may be on the caller's stack, and takes its full size on the wire whatever its own is. */
+static FerryBuffer copy_header(MPIDI_CH3_Pkt_t * copy, const void *header, intptr_t len)
+{
+    memset(copy, 0, sizeof *copy);
+    memcpy(copy, header, MPL_MIN((size_t) len, sizeof *copy));
+    return (FerryBuffer) { copy, sizeof *copy };
+}
+
+static FerryBuffer adopt(MPIR_Request * request, MPIDI_VC_t * vc, const void *header, intptr_t len)
+{
+    ferry_request_t *own = ferry_request(request);
+    own->packet_vc = vc;
+    own->is_scattered = false;
+    return copy_header(&own->header, header, len);
+}
+
+/* After a failure the VC may have been freed. */
+int ferry_packet_sent(MPIR_Request * request, bool is_ok)
+{
+    if (!is_ok)
+        return ferry_complete(request, ferry_mpi_error(MPIX_ERR_PROC_FAILED, "a packet was lost with its connection"));
+    ferry_return_buffer(request);
+    int is_complete, error = MPIDI_CH3U_Handle_send_req(ferry_request(request)->packet_vc, request, &is_complete);
+    /* Only CH3's own non-contiguous send refills a request, and send_scattered takes its place. */
+    return error || is_complete ? error : ferry_mpi_error(MPI_ERR_INTERN, "a packet's request asked for more");
+}
+
+static int contact(MPIDI_VC_t * vc)
+{
+    ferry_vc(vc)->is_awaited = true;
+    return ferry_contact(vc, "sending a packet to");
+}
+
+/* Queues the header, the vectors and then the last part, which brings the request. */
+static int enqueue(MPIDI_VC_t * vc, MPIR_Request * request, FerryBuffer header, const struct iovec *vectors,
+                   int count, FerryBuffer last)
+{
+    uint32_t peer = ferry_vc(vc)->peer;
+    bool is_ok = ferry_send_packet(peer, header, NULL);
+    for (int index = 0; index < count && is_ok; index++)
+        is_ok = ferry_send_packet(peer, (FerryBuffer) { vectors[index].iov_base, vectors[index].iov_len }, NULL);
+    return is_ok && ferry_send_packet(peer, last, request) ? MPI_SUCCESS : ferry_stopped();
+}
+
+static FerryCopy try_send(MPIDI_VC_t * vc, FerryBuffer header, FerryBuffer data)
+{
+    return ferry_try_send_packet(ferry_vc(vc)->peer, header, data, urgency_of(header.start)).outcome;
+}
+
+static int follow_up(MPIDI_VC_t * vc, MPIR_Request * request, FerryCopy outcome, FerryBuffer header, FerryBuffer data)
+{
+    if (outcome == FERRY_COPY_REFUSED)
+        return enqueue(vc, request, header, NULL, 0, data);
+    if (outcome == FERRY_COPY_SENT)
+        return ferry_packet_sent(request, true);
+    ferry_hold(request);
+    return MPI_SUCCESS;
+}
+
+static int start_contiguous(MPIDI_VC_t * vc, void *header, intptr_t header_len, void *bytes, intptr_t len,
+                            MPIR_Request ** result)
+{
+    MPIDI_CH3_Pkt_t copy;
+    FerryBuffer whole = copy_header(&copy, header, header_len), data = { bytes, len };
+    *result = NULL;
+    if (copy.type == MPIDI_CH3_PKT_CLOSE && ferry_vc(vc)->peer == FERRY_NO_PEER) {
+        ferry_close_uncontacted(vc);
+        return MPI_SUCCESS;
+    }
+    int error = contact(vc);
+    if (error)
+        return error;
+    FerryCopy outcome = try_send(vc, whole, data);
+    if (outcome == FERRY_COPY_SENT)
+        return MPI_SUCCESS;
+
+    MPIR_Request *request = *result = MPIR_Request_create(MPIR_REQUEST_KIND__SEND);
+    MPIR_Object_set_ref(request, 2);
+    return follow_up(vc, request, outcome, adopt(request, vc, header, header_len), data);
+}
+
+static int send_contiguous(MPIDI_VC_t * vc, MPIR_Request * request, void *header, intptr_t header_len,
+                           void *bytes, intptr_t len)
+{
+    FerryBuffer whole = adopt(request, vc, header, header_len), data = { bytes, len };
+    int error = contact(vc);
+    return error ? error : follow_up(vc, request, try_send(vc, whole, data), whole, data);
+}
+
+static int send_vectors(MPIDI_VC_t * vc, MPIR_Request * request, void *header, intptr_t header_len,
+                        struct iovec *vectors, int count)
+{
+    FerryBuffer whole = adopt(request, vc, header, header_len);
+    int error = contact(vc);
+    return error ? error : enqueue(vc, request, whole, vectors, count, (FerryBuffer) { NULL, 0 });
+}
+
+static int send_scattered(MPIDI_VC_t * vc, MPIR_Request * request, void *header, intptr_t header_len,
+                          struct iovec *vectors, int count)
+{
+    FerryBuffer whole = adopt(request, vc, header, header_len);
+    int error = contact(vc);
+    if (error)
+        return error;
+    /* Nothing is left to refill once ferry has sent it all. */
+    request->dev.OnDataAvail = request->dev.OnFinal;
+    return enqueue(vc, request, whole, vectors, count, ferry_scatter(request, request->dev.msg_offset, request->dev.msgsize));
+}
+
+void ferry_install_packet_hooks(MPIDI_VC_t * vc)
+{
+    vc->ch.iStartContigMsg = start_contiguous;
+    vc->ch.iSendContig = send_contiguous;
+    vc->ch.iSendIov = send_vectors;
+    vc->sendNoncontig_fn = send_scattered;
+}

@@ -1,0 +1,93 @@
+/* Polls ferry and handles its events. Ferry is not running while they are handled, so any may call it. */
+
+#include "ferry_shim.h"
+
+/* Until a rank has a peer it only listens, and shared memory should not pay for that at every spin. */
+#define QUIET_POLL_INTERVAL 32
+
+MPIR_Request *ferry_held;
+
+/* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
+static bool is_in_packet_handler;
+
+static int handle_packet(MPIDI_VC_t * vc, const void *bytes, size_t len)
+{
+    is_in_packet_handler = true;
+    int error = MPID_nem_handle_pkt(vc, (char *) bytes, len);
+    is_in_packet_handler = false;
+    return error;
+}
+
+static int cancel_answered(MPIR_Request * request, bool is_cancelled)
+{
+    MPIR_STATUS_SET_CANCEL_BIT(request->status, is_cancelled);
+    return MPID_Request_complete(request);
+}
+
+static inline int handle(FerryEventKind kind, const FerryEvent * event)
+{
+    switch (kind) {
+        case FERRY_EVENT_KIND_RECEIVED:
+            return ferry_received(event->subject, event->status);
+        case FERRY_EVENT_KIND_SENT:
+            return ferry_sent(event->subject, event->flag);
+        case FERRY_EVENT_KIND_PACKET:
+            return handle_packet(event->subject, event->data, event->status.size);
+        case FERRY_EVENT_KIND_PACKET_SENT:
+            return ferry_packet_sent(event->subject, event->flag);
+        case FERRY_EVENT_KIND_RECEIVE_FAILED:
+            return ferry_receive_failed(event->subject, event->status.source);
+        case FERRY_EVENT_KIND_REVOKED:
+            return ferry_complete(event->subject, ferry_mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked"));
+        case FERRY_EVENT_KIND_CANCEL_ANSWERED:
+            return cancel_answered(event->subject, event->flag);
+        case FERRY_EVENT_KIND_OPENED:
+            return ferry_opened(event->subject);
+        case FERRY_EVENT_KIND_CLOSED:
+            return ferry_closed(event->subject);
+        case FERRY_EVENT_KIND_LOST:
+            return ferry_lost(event->subject, event->data);
+        case FERRY_EVENT_KIND_FAULT:
+            return ferry_mpi_error(MPI_ERR_OTHER, "%s", (const char *) event->data);
+        case FERRY_EVENT_KIND_STOPPED:
+        case FERRY_EVENT_KIND_NONE:
+            break;
+    }
+    return ferry_stopped();
+}
+
+static int complete_held(void)
+{
+    int error = MPI_SUCCESS;
+    while (ferry_held && !error) {
+        MPIR_Request *request = ferry_held;
+        ferry_held = ferry_request(request)->next_held;
+        error = ferry_request(request)->packet_vc ? ferry_packet_sent(request, true) : MPID_Request_complete(request);
+    }
+    return error;
+}
+
+static int run_round(void)
+{
+    static int last_completions;
+    int completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
+    FerryEvent event;
+    FerryEventKind kind = ferry_poll(completions == last_completions, &event);
+    last_completions = completions;
+
+    for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
+        int error = handle(kind, &event);
+        if (error)
+            return error;
+    }
+    int error = complete_held();
+    return error ? error : ferry_finish_uncontacted();
+}
+
+int ferry_progress(int is_blocking)
+{
+    static unsigned quiet_polls;
+    if (is_in_packet_handler || (!ferry_has_peers && is_blocking && ++quiet_polls % QUIET_POLL_INTERVAL))
+        return MPI_SUCCESS;
+    return run_round();
+}

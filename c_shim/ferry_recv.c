@@ -1,0 +1,248 @@
+/* Receives, probes, and the communicators whose queues they use.
+ *
+ * A receive that names a ferry peer is in ferry's queues alone. One from any source is in CH3's list as well,
+ * and whichever side matches it takes it out of the other at once. */
+
+#include "ferry_shim.h"
+
+/* Point-to-point messages use a communicator's context id, and collectives the next one. */
+#define CONTEXTS_PER_COMM 2
+#define NO_TAG (FERRY_ANY - 1)
+
+/* What a communicator's netmod_priv points to, once it is known. */
+static char has_ferry_peers, has_none;
+
+static bool uses_ferry(MPIR_Comm * comm)
+{
+    if (!comm->dev.ch.netmod_priv) {
+        comm->dev.ch.netmod_priv = &has_none;
+        for (int rank = 0; rank < comm->remote_size; rank++)
+            if (ferry_vc_of(comm, rank)->comm_ops)
+                comm->dev.ch.netmod_priv = &has_ferry_peers;
+    }
+    return comm->dev.ch.netmod_priv == &has_ferry_peers;
+}
+
+static void for_each_context(const MPIR_Comm * comm, void (*act)(uint16_t))
+{
+    if (!MPIR_CONTEXT_READ_FIELD(DYNAMIC_PROC, comm->recvcontext_id))
+        for (int offset = 0; offset < CONTEXTS_PER_COMM; offset++)
+            act(comm->recvcontext_id + offset);
+}
+
+int ferry_comm_created(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
+{
+    comm->dev.ch.netmod_priv = NULL;
+    for_each_context(comm, ferry_attach);
+    return MPI_SUCCESS;
+}
+
+int ferry_comm_destroyed(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
+{
+    for_each_context(comm, ferry_detach);
+    return MPI_SUCCESS;
+}
+
+/* Agreement and shrinking must still work on a revoked communicator. */
+void MPID_nem_ferry_revoke(MPIR_Comm * comm)
+{
+    ferry_revoke(comm->recvcontext_id, NO_TAG, NO_TAG);
+    ferry_revoke(comm->recvcontext_id + 1, MPIR_AGREE_TAG, MPIR_SHRINK_TAG);
+    if (comm->node_roots_comm)
+        MPID_nem_ferry_revoke(comm->node_roots_comm);
+}
+
+static inline FerryEnvelope pattern_of(const MPIR_Request * request)
+{
+    return ferry_envelope(request->dev.match.parts.rank, request->dev.match.parts.tag,
+                          request->dev.match.parts.context_id);
+}
+
+static void fill_status(MPI_Status * status, FerryStatus found)
+{
+    status->MPI_SOURCE = found.source;
+    status->MPI_TAG = found.tag;
+    MPIR_STATUS_SET_COUNT(*status, found.size);
+}
+
+int ferry_received(MPIR_Request * request, FerryStatus status)
+{
+    ferry_request_t *own = ferry_request(request);
+    int error = MPI_SUCCESS;
+    if (status.size > own->capacity) {
+        error = ferry_mpi_error(MPI_ERR_TRUNCATE, "a message of %zu bytes from rank %d with tag %d was truncated "
+                                "to fit a buffer of %zu", status.size, status.source, status.tag, own->capacity);
+        status.size = own->capacity;
+    } else if (own->is_scattered && (size_t) own->cursor.offset != status.size) {
+        error = ferry_mpi_error(MPI_ERR_TYPE, "a message of %zu bytes from rank %d ends inside an element of "
+                                "the receive's datatype", status.size, status.source);
+        status.size = own->cursor.offset;
+    }
+    fill_status(&request->status, status);
+    return ferry_complete(request, error);
+}
+
+/* With fault tolerance on, MPICH has its own rules for wildcards. Without, one could wait for ever. */
+static bool depends_on(const MPIR_Comm * comm, int source, const MPIDI_VC_t * vc)
+{
+    return source == MPI_ANY_SOURCE ? !MPIR_CVAR_ENABLE_FT && ferry_comm_has(comm, vc) : ferry_vc_of(comm, source) == vc;
+}
+
+bool ferry_depends_on(void *subject, void *endpoint)
+{
+    MPIR_Request *request = subject;
+    return depends_on(request->comm, request->dev.match.parts.rank, endpoint);
+}
+
+static bool is_lost(MPIDI_VC_t * vc)
+{
+    return vc->comm_ops && ferry_vc(vc)->loss;
+}
+
+/* The failed process that a receive or probe would wait for in vain, if there is one. */
+static MPIDI_VC_t *lost_source(const MPIR_Comm * comm, int source)
+{
+    if (source != MPI_ANY_SOURCE)
+        return is_lost(ferry_vc_of(comm, source)) ? ferry_vc_of(comm, source) : NULL;
+    for (int rank = 0; rank < comm->remote_size && !MPIR_CVAR_ENABLE_FT; rank++)
+        if (is_lost(ferry_vc_of(comm, rank)))
+            return ferry_vc_of(comm, rank);
+    return NULL;
+}
+
+int ferry_receive_failed(MPIR_Request * request, int source)
+{
+    MPIR_Comm *comm = request->comm;
+    bool is_named = source >= 0 && source < comm->remote_size && ferry_vc_of(comm, source)->comm_ops;
+    MPIDI_VC_t *vc = is_named ? ferry_vc_of(comm, source) : lost_source(comm, MPI_ANY_SOURCE);
+    fill_status(&request->status, (FerryStatus) { is_named ? source : MPI_ANY_SOURCE, request->dev.match.parts.tag, 0 });
+    return ferry_complete(request, vc ? ferry_peer_error(vc, "receiving from") :
+                          ferry_mpi_error(MPIX_ERR_PROC_FAILED, "a receive failed, as its sender has"));
+}
+
+static inline FerryBuffer lend(MPIR_Request * request)
+{
+    FerryBuffer buffer = ferry_lend_buffer(request);
+    ferry_request(request)->capacity = buffer.len;
+    return buffer;
+}
+
+static int finish_posting(MPIR_Request * request, FerryFound found, const FerryStatus * status)
+{
+    if (found == FERRY_FOUND_YES)
+        return ferry_received(request, *status);
+    int source = request->dev.match.parts.rank;
+    bool is_stopped = found == FERRY_FOUND_STOPPED;
+    if (!is_stopped && !(lost_source(request->comm, source) && ferry_cancel_receive(pattern_of(request), request)))
+        return MPI_SUCCESS;
+    if (source == MPI_ANY_SOURCE)
+        ferry_claim(request);
+    return is_stopped ? ferry_complete(request, ferry_stopped()) : ferry_receive_failed(request, source);
+}
+
+int ferry_recv_posted(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+{
+    FerryStatus status;
+    FerryFound found = ferry_receive(pattern_of(request), lend(request), request, &status);
+    return found == FERRY_FOUND_NO && !MPIDI_Failed_vc_count ? MPI_SUCCESS : finish_posting(request, found, &status);
+}
+
+void ferry_wildcard_posted(MPIR_Request * request)
+{
+    ferry_request(request)->is_claimed = false;
+    if (uses_ferry(request->comm))
+        ferry_recv_posted(NULL, request);
+}
+
+void ferry_claim(void *request)
+{
+    ferry_request(request)->is_claimed = true;
+    MPIDI_CH3U_Recvq_DP(request);
+}
+
+/* Always surrenders the receive: one that ferry has matched is no longer in CH3's list. */
+int ferry_wildcard_dequeued(MPIR_Request * request)
+{
+    if (uses_ferry(request->comm) && !ferry_request(request)->is_claimed) {
+        ferry_cancel_receive(pattern_of(request), request);
+        ferry_return_buffer(request);
+    }
+    return 0;
+}
+
+/* The receive is not in CH3's list, so it is completed here, and CH3 is always told that it is too late. */
+int ferry_cancel_recv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+{
+    if (ferry_cancel_receive(pattern_of(request), request)) {
+        MPIR_STATUS_SET_CANCEL_BIT(request->status, TRUE);
+        MPIR_STATUS_SET_COUNT(request->status, 0);
+        ferry_complete(request, MPI_SUCCESS);
+    }
+    return 1;
+}
+
+static int probe(int source, int tag, MPIR_Comm * comm, int context_offset, size_t *handle, int *flag,
+                 FerryStatus * status)
+{
+    FerryEnvelope pattern = ferry_envelope(source, tag, comm->recvcontext_id + context_offset);
+    FerryFound found = uses_ferry(comm) ? ferry_probe(pattern, handle, status) : FERRY_FOUND_NO;
+    /* CH3 makes progress itself only for a wildcard. */
+    if (found == FERRY_FOUND_NO && source != MPI_ANY_SOURCE) {
+        int error = MPID_Progress_poke();
+        if (error)
+            return error;
+        found = ferry_probe(pattern, handle, status);
+    }
+    *flag = found == FERRY_FOUND_YES;
+    if (found != FERRY_FOUND_NO)
+        return *flag ? MPI_SUCCESS : ferry_stopped();
+    if (comm->revoked && context_offset == 0)
+        return ferry_mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked");
+    MPIDI_VC_t *lost = MPIDI_Failed_vc_count ? lost_source(comm, source) : NULL;
+    return lost ? ferry_peer_error(lost, "probing") : MPI_SUCCESS;
+}
+
+int ferry_iprobe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
+                 int *flag, MPI_Status * status)
+{
+    FerryStatus found;
+    int error = probe(source, tag, comm, context_offset, NULL, flag, &found);
+    if (!error && *flag && status != MPI_STATUS_IGNORE) {
+        fill_status(status, found);
+        MPIR_STATUS_SET_CANCEL_BIT(*status, FALSE);
+    }
+    return error;
+}
+
+/* CH3 sets the request's kind, and copies its status out. */
+int ferry_improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
+                  int *flag, MPIR_Request ** message, MPI_Status * status ATTRIBUTE((unused)))
+{
+    FerryStatus found;
+    size_t handle;
+    int error = probe(source, tag, comm, context_offset, &handle, flag, &found);
+    if (error || !*flag)
+        return error;
+    if (found.source >= comm->remote_size || !ferry_vc_of(comm, found.source)->comm_ops)
+        return ferry_mpi_error(MPI_ERR_OTHER, "a message claims to be from rank %d, which is no peer", found.source);
+
+    MPIR_Request *request;
+    MPIDI_Request_create_rreq(request, unused, unused);
+    request->comm = comm;
+    MPIR_Comm_add_ref(comm);
+    request->dev.match.parts.rank = found.source;
+    request->dev.match.parts.tag = found.tag;
+    request->dev.match.parts.context_id = comm->recvcontext_id + context_offset;
+    fill_status(&request->status, found);
+    ferry_request(request)->probed = handle;
+    *message = request;
+    return MPI_SUCCESS;
+}
+
+int ferry_imrecv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+{
+    FerryStatus status;
+    ferry_hold_datatype(request);
+    FerryFound found = ferry_receive_probed(ferry_request(request)->probed, lend(request), request, &status);
+    return finish_posting(request, found, &status);
+}

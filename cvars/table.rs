@@ -1,0 +1,59 @@
+// Every setting, once. `Settings`, the MPI_T control variables, `ferry-info` and docs/settings.md are all
+// made from this table. A row reads: field: type = NAME, default, what is allowed, other names.
+
+settings! {
+    /// Which transport carries messages. `auto` takes verbs where both ends have a usable port, else TCP.
+    transport: TransportChoice = "TRANSPORT", "auto", Choice(&["auto", "verbs", "tcp"]), [Mxm("MXM_TLS", mxm::transport)];
+    /// Open every connection during `MPI_Init`, instead of on first use.
+    bulk_connect: bool = "BULK_CONNECT", "off", Flag, [Cvar("MPIR_CVAR_NEMESIS_MXM_BULK_CONNECT")];
+    /// Keep finished connections until the end of `MPI_Finalize`, and close them together.
+    bulk_disconnect: bool = "BULK_DISCONNECT", "off", Flag, [Cvar("MPIR_CVAR_NEMESIS_MXM_BULK_DISCONNECT")];
+    /// Put the buffer pools on huge pages. Without free ones, ferry says so and uses ordinary pages.
+    hugepage: bool = "HUGEPAGE", "off", Flag, [Cvar("MPIR_CVAR_NEMESIS_MXM_HUGEPAGE"), Mxm("MXM_MEM_ALLOC", mxm::hugepage)];
+    /// The RDMA ports that may be used, as in `mlx5_0:1,mlx5_1`; `^name` excludes one. Empty allows all.
+    devices: DeviceFilter = "DEVICES", "", Devices, [Mxm("MXM_RDMA_PORTS", mxm::unchanged)];
+    /// What goes to standard error, as an env_logger filter: `off`, `error`, `warn`, `info`, `debug` or `trace`.
+    log: String = "LOG", "warn", LogFilter, [Mxm("MXM_LOG_LEVEL", mxm::log_level)];
+    /// Print each rank's performance variables in `MPI_Finalize`.
+    stats: bool = "STATS", "off", Flag, [];
+
+    /// The largest message that goes over TCP without waiting for its receive.
+    tcp_eager_limit: usize = "TCP_EAGER_LIMIT", "256KiB", Size(0..=16 << 20), [];
+    /// The largest message that goes over verbs without waiting for its receive.
+    verbs_eager_limit: usize = "VERBS_EAGER_LIMIT", "16KiB", Size(0..=16 << 20), [];
+    /// Let a burst of small sends share packets. A lone send always leaves at once.
+    merge: bool = "MERGE", "on", Flag, [];
+    /// Let a waiting rank give up its core when another process wants it.
+    yield_core: bool = "YIELD", "on", Flag, [];
+    /// The size of the request pool: how many large messages a rank receives at once. Others wait their turn.
+    requests: usize = "REQUESTS", "64", Number(1..=65535), [];
+    /// Buffers for outgoing data, shared by all peers: 8 KiB each for verbs; TCP takes at most 15, of 128 KiB.
+    send_buffers: usize = "SEND_BUFFERS", "128", Number(1..=16384), [];
+    /// Buffers of 8 KiB in the shared receive queue of verbs.
+    receive_buffers: usize = "RECEIVE_BUFFERS", "256", Number(1..=16384), [];
+    /// How many buffers one peer may have on their way to this rank over verbs.
+    credits: usize = "CREDITS", "32", Number(1..=256), [];
+    /// How many busy peers get a polled ring for their small messages over verbs.
+    rings: usize = "RINGS", "16", Number(0..=256), [];
+    /// The most user memory that is registered with the device at once, the cache included.
+    pin_limit: usize = "PIN_LIMIT", "1GiB", Size(0..=1 << 40), [];
+    /// How many registrations are kept for reuse. 0 turns the cache off.
+    cache_entries: usize = "CACHE_ENTRIES", "1024", Number(0..=65536), [];
+    /// Seconds after which a host that answers nothing counts as dead. A rank that only computes is not silent.
+    link_timeout: u32 = "LINK_TIMEOUT", "60", Number(2..=86400), [];
+
+    /// The GID to send from. `auto` takes a RoCE v2 address in the peer's network, and 0 on InfiniBand.
+    gid_index: Option<u8> = "GID_INDEX", "auto", NumberOrAuto(0..=255), [Mxm("MXM_IB_GID_INDEX", mxm::unchanged)];
+    /// The service level of queue pairs.
+    service_level: u8 = "SERVICE_LEVEL", "0", Number(0..=15), [];
+    /// The traffic class of routed packets. For RoCE v2 it is the DSCP value times 4.
+    traffic_class: u8 = "TRAFFIC_CLASS", "0", Number(0..=255), [];
+    /// The partition key, as in `0x8001`; its top bit is ignored. `auto` takes the port's first.
+    pkey: Option<u16> = "PKEY", "auto", NumberOrAuto(1..=0xffff), [];
+    /// How often the device sends an unacknowledged packet again before the peer counts as dead.
+    retry_count: u8 = "RETRY_COUNT", "7", Number(0..=7), [];
+    /// The device waits 4.096 µs times 2 to this power for an acknowledgement: 18 is about a second.
+    ack_timeout: u8 = "ACK_TIMEOUT", "18", Number(1..=31), [];
+    /// How long a sender pauses when no receive buffer is free, in InfiniBand's code: 12 is 0.64 ms.
+    rnr_timer: u8 = "RNR_TIMER", "12", Number(0..=31), [];
+}

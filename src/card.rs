@@ -1,0 +1,106 @@
+//! The business card: all that a process must know to call another.
+//!
+//! On paper it reads `<version>-<length>-<base64>`. The length tells a cut card from a damaged one.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+
+/// MPI's port names hold 256 characters, and MPICH puts a tag and a key before the card.
+pub const MAX_LEN: usize = 190;
+
+/// What a caller must present before anything else is read from it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Secret(pub [u8; 16]);
+
+impl Secret {
+    /// Compares in constant time.
+    pub fn matches(&self, presented: &[u8; 16]) -> bool {
+        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(*presented) == 0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Secret(..)")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub secret: Secret,
+    /// The same for processes that share a network stack.
+    pub host: u64,
+    pub port: u16,
+    /// The best first.
+    pub addresses: Vec<IpAddr>,
+    /// Whether loopback reaches the listener too.
+    pub listens_everywhere: bool,
+    pub has_verbs: bool,
+    /// A digest of this process's start-up notices, so that others need not repeat them.
+    pub notices: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CardError {
+    #[error("the business card is not one of ferry's: every process must use the same netmod")]
+    Foreign,
+    #[error(
+        "the business card has version {0}, and this ferry reads version {VERSION}: use one build everywhere"
+    )]
+    Version(u32),
+    #[error("the business card is cut short: {found} of {expected} characters")]
+    Cut { found: usize, expected: usize },
+    #[error("the business card is too long: {found} characters instead of {expected}")]
+    TooLong { found: usize, expected: usize },
+    #[error("the business card is damaged")]
+    Damaged,
+}
+
+impl Card {
+    /// Drops the least promising addresses until the card fits.
+    pub fn shorten(&mut self) {
+        while self.to_string().len() > MAX_LEN {
+            self.addresses.pop();
+        }
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let body = BASE64.encode(postcard::to_stdvec(self).map_err(|_| fmt::Error)?);
+        write!(out, "{VERSION}-{}-{body}", body.len())
+    }
+}
+
+impl FromStr for Card {
+    type Err = CardError;
+
+    fn from_str(text: &str) -> Result<Self, CardError> {
+        if text.len() > MAX_LEN {
+            return Err(CardError::TooLong { found: text.len(), expected: MAX_LEN });
+        }
+        let (version, rest) = text.split_once('-').ok_or(CardError::Foreign)?;
+        match version.parse().map_err(|_| CardError::Foreign)? {
+            VERSION => {}
+            other => return Err(CardError::Version(other)),
+        }
+        let (length, body) = rest.split_once('-').ok_or(CardError::Damaged)?;
+        let (found, expected) = (body.len(), length.parse().map_err(|_| CardError::Damaged)?);
+        if found < expected {
+            return Err(CardError::Cut { found, expected });
+        } else if found > expected {
+            return Err(CardError::TooLong { found, expected });
+        }
+        let bytes = BASE64.decode(body).map_err(|_| CardError::Damaged)?;
+        match postcard::take_from_bytes::<Self>(&bytes) {
+            Ok((card, [])) if card.port != 0 && !card.addresses.is_empty() => Ok(card),
+            _ => Err(CardError::Damaged),
+        }
+    }
+}

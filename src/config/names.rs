@@ -1,0 +1,50 @@
+//! The names that settings answer to, and warnings about those that look like one and are not.
+
+use super::{PREFIX, SPECS};
+
+/// MPICH reads each control variable under these prefixes. The first one that is set wins.
+const PREFIXES: [&str; 3] = ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_"];
+
+pub fn spellings(name: &str) -> impl Iterator<Item = String> {
+    let all = match name.strip_prefix(PREFIXES[0]) {
+        Some(stem) => PREFIXES.map(|prefix| format!("{prefix}{stem}")).to_vec(),
+        None => vec![name.into()],
+    };
+    all.into_iter()
+}
+
+fn is_known(name: &str) -> bool {
+    let names =
+        SPECS.iter().flat_map(|spec| spec.aliases.iter().map(|alias| alias.name()).chain([spec.name]));
+    names.flat_map(spellings).any(|known| known == name)
+}
+
+fn nearest(ending: &str) -> &'static str {
+    let likeness = |name: &str| strsim::jaro_winkler(ending, &name[PREFIX.len()..]);
+    let names = SPECS.iter().map(|spec| spec.name);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows")
+}
+
+pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let mut ignored = Vec::new();
+    for name in names {
+        let upper = name.to_ascii_uppercase();
+        let is_mxm = name.starts_with("MXM_") || name.contains("_NEMESIS_MXM_");
+        let ending =
+            upper.split_once("_FERRY_").filter(|_| upper.starts_with("MPI")).map(|(_, ending)| ending);
+        if (!is_mxm && ending.is_none()) || is_known(name) {
+            continue;
+        }
+        match ending {
+            Some(ending) => {
+                warnings.push(format!("{name} is not a setting. Did you mean {}?", nearest(ending)))
+            }
+            None => ignored.push(name.as_str()),
+        }
+    }
+    if !ignored.is_empty() {
+        warnings.push(format!("ignored, as ferry has nothing like them: {}", ignored.join(", ")));
+    }
+    warnings
+}

@@ -1,0 +1,62 @@
+//! Many first-in, first-out lists that share one store, so that a quiet peer's lists cost next to nothing.
+
+use slab::Slab;
+
+/// The ends of one list in a [`Store`].
+#[derive(Default)]
+pub struct Fifo(Option<(u32, u32)>);
+
+impl Fifo {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+/// It keeps the room that it has grown to, so steady traffic allocates nothing.
+pub struct Store<T>(Slab<(T, Option<u32>)>);
+
+impl<T> Default for Store<T> {
+    fn default() -> Self {
+        Self(Slab::new())
+    }
+}
+
+impl<T> Store<T> {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn push(&mut self, list: &mut Fifo, value: T) {
+        let new = self.0.insert((value, None)) as u32;
+        let first = list.0.map_or(new, |(first, last)| {
+            self.0[last as usize].1 = Some(new);
+            first
+        });
+        list.0 = Some((first, new));
+    }
+
+    pub fn pop(&mut self, list: &mut Fifo) -> Option<T> {
+        let (first, last) = list.0?;
+        let (value, next) = self.0.remove(first as usize);
+        list.0 = next.map(|next| (next, last));
+        Some(value)
+    }
+
+    pub fn remove_first(&mut self, list: &mut Fifo, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
+        let (first, last) = list.0?;
+        if is_wanted(&self.0[first as usize].0) {
+            return self.pop(list);
+        }
+        let mut before = first;
+        loop {
+            let here = self.0[before as usize].1?;
+            if is_wanted(&self.0[here as usize].0) {
+                let (value, next) = self.0.remove(here as usize);
+                self.0[before as usize].1 = next;
+                list.0 = Some((first, if here == last { before } else { last }));
+                return Some(value);
+            }
+            before = here;
+        }
+    }
+}

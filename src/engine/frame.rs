@@ -1,0 +1,145 @@
+//! The wire format. A peer's stream is a run of 24-byte little-endian headers, some followed by a payload.
+//!
+//! | Bytes | 0    | 1     | 2..4    | 4..8 | 8..12  | 12..16 | 16..24  |
+//! |-------|------|-------|---------|------|--------|--------|---------|
+//! | most  | kind | flags | context | id   | source | tag    | size    |
+//! | grant | kind | flags | slot    | id   | length | key    | address |
+
+use super::Envelope;
+use crate::transport::Remote;
+
+pub const HEADER_LEN: usize = 24;
+
+/// No setting allows more, which bounds what a header can make the receiver allocate.
+pub const MAX_EAGER: usize = 16 << 20;
+
+/// `id` numbers a sender's messages to one peer; `slot` is a place in the receiver's request pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A whole message, with its payload. A synchronous one asks for [`Frame::Matched`].
+    Eager {
+        envelope: Envelope,
+        id: u32,
+        size: usize,
+        is_sync: bool,
+    },
+    /// A message whose payload waits for a [`Frame::Grant`].
+    Offer {
+        envelope: Envelope,
+        id: u32,
+        size: usize,
+        is_contiguous: bool,
+    },
+    /// The receiver has matched this message, and wants no more of it.
+    Matched {
+        id: u32,
+    },
+    /// Send the next `len` bytes: into `remote` if you can, or else as [`Frame::Data`].
+    Grant {
+        id: u32,
+        slot: u16,
+        len: u32,
+        is_last: bool,
+        remote: Option<Remote>,
+    },
+    /// Granted bytes follow.
+    Data {
+        slot: u16,
+        size: usize,
+    },
+    /// Bytes for the host's own packet handlers follow.
+    Packet {
+        size: usize,
+    },
+    Cancel {
+        envelope: Envelope,
+        id: u32,
+    },
+    CancelAnswer {
+        id: u32,
+        is_cancelled: bool,
+    },
+}
+
+/// Something from the wire that no correct peer sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it broke the protocol with {0}")]
+pub struct BadFrame(pub &'static str);
+
+const EAGER: u8 = 1;
+const OFFER: u8 = 2;
+const MATCHED: u8 = 3;
+const GRANT: u8 = 4;
+const DATA: u8 = 5;
+const PACKET: u8 = 6;
+const CANCEL: u8 = 7;
+const CANCEL_ANSWER: u8 = 8;
+
+impl Frame {
+    #[inline(always)]
+    pub fn encode(self) -> [u8; HEADER_LEN] {
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let first = |kind: u8, flags: u8, short: u16, id: u32| {
+            pair(u32::from(kind) | u32::from(flags) << 8 | u32::from(short) << 16, id)
+        };
+        let message = |kind, flag: bool, it: Envelope, id, size: usize| {
+            [first(kind, flag.into(), it.context, id), pair(it.source as u32, it.tag as u32), size as u64]
+        };
+        let words = match self {
+            Self::Eager { envelope, id, size, is_sync } => message(EAGER, is_sync, envelope, id, size),
+            Self::Offer { envelope, id, size, is_contiguous } => {
+                message(OFFER, is_contiguous, envelope, id, size)
+            }
+            Self::Cancel { envelope, id } => message(CANCEL, false, envelope, id, 0),
+            Self::Matched { id } => [first(MATCHED, 0, 0, id), 0, 0],
+            Self::CancelAnswer { id, is_cancelled } => {
+                [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
+            }
+            Self::Data { slot, size } => [first(DATA, 0, slot, 0), 0, size as u64],
+            Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
+            Self::Grant { id, slot, len, is_last, remote } => {
+                let flags = u8::from(is_last) | u8::from(remote.is_some()) << 1;
+                let Remote { address, key } = remote.unwrap_or(Remote { address: 0, key: 0 });
+                [first(GRANT, flags, slot, id), pair(len, key), address]
+            }
+        };
+        let mut header = [0; HEADER_LEN];
+        header.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        header
+    }
+
+    #[inline(always)]
+    pub fn decode(header: &[u8; HEADER_LEN]) -> Result<Self, BadFrame> {
+        let [first, second, third] =
+            std::array::from_fn(|word| u64::from_le_bytes(header.as_chunks().0[word]));
+        let (kind, flags, short, id) =
+            (first as u8, (first >> 8) as u8, (first >> 16) as u16, (first >> 32) as u32);
+        let (low, high, flag) = (second as u32, (second >> 32) as u32, flags & 1 != 0);
+        let envelope = || match (low.try_into(), high.try_into()) {
+            (Ok(source), Ok(tag)) => Ok(Envelope { context: short, source, tag }),
+            _ => Err(BadFrame("a negative rank or tag")),
+        };
+        let size = |most: usize| {
+            usize::try_from(third).ok().filter(|&size| size <= most).ok_or(BadFrame("a huge size"))
+        };
+        let any = isize::MAX as usize;
+        Ok(match (kind, flags) {
+            (EAGER, 0..=1) => {
+                Self::Eager { envelope: envelope()?, id, size: size(MAX_EAGER)?, is_sync: flag }
+            }
+            (OFFER, 0..=1) => {
+                Self::Offer { envelope: envelope()?, id, size: size(any)?, is_contiguous: flag }
+            }
+            (CANCEL, 0) => Self::Cancel { envelope: envelope()?, id },
+            (MATCHED, 0) => Self::Matched { id },
+            (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
+            (DATA, 0) => Self::Data { slot: short, size: size(any)? },
+            (PACKET, 0) => Self::Packet { size: size(any)? },
+            (GRANT, 0..=3) => {
+                let remote = (flags & 2 != 0).then_some(Remote { address: third, key: high });
+                Self::Grant { id, slot: short, len: low, is_last: flag, remote }
+            }
+            _ => return Err(BadFrame("an unknown kind of frame")),
+        })
+    }
+}

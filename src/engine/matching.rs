@@ -1,0 +1,238 @@
+//! MPI's matching rules: a pair of queues for each context id on the wire.
+
+use super::queue::{Place, Queue};
+use super::{ANY, Envelope, Request};
+use crate::memory::Buffer;
+use crate::transport::PeerId;
+
+/// A source and a tag in one word. A wildcard is all ones, which no message can carry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key(u64);
+
+const ANY_SOURCE: u64 = 0xffff_ffff << 32;
+const ANY_TAG: u64 = 0xffff_ffff;
+
+impl Key {
+    #[inline]
+    pub fn new(envelope: Envelope, ignored_tag_bits: i32) -> Self {
+        let tag = if envelope.tag == ANY { ANY } else { envelope.tag & !ignored_tag_bits };
+        Self(u64::from(envelope.source as u32) << 32 | u64::from(tag as u32))
+    }
+
+    pub fn source(self) -> i32 {
+        (self.0 >> 32) as i32
+    }
+
+    pub fn tag(self) -> i32 {
+        self.0 as i32
+    }
+
+    #[inline]
+    fn wildcards(self) -> u64 {
+        (if self.source() == ANY { ANY_SOURCE } else { 0 }) | (if self.tag() == ANY { ANY_TAG } else { 0 })
+    }
+
+    #[inline]
+    fn accepts(self, message: u64) -> bool {
+        self.0 == message || self.0 == message | self.wildcards()
+    }
+}
+
+pub struct Receive {
+    pub request: Request,
+    pub buffer: Buffer,
+}
+
+/// A message that came before its receive.
+pub struct Message {
+    pub peer: PeerId,
+    pub id: u32,
+    /// As sent, with the bits that matching ignores.
+    pub tag: i32,
+    pub body: Body,
+}
+
+const INLINE: usize = 21;
+
+pub enum Body {
+    Inline { bytes: [u8; INLINE], len: u8, is_sync: bool },
+    Heap { bytes: Box<[u8]>, is_sync: bool },
+    Offered { size: usize, is_contiguous: bool },
+}
+
+impl Body {
+    pub fn copied(payload: &[u8], is_sync: bool) -> Self {
+        let mut bytes = [0; INLINE];
+        match bytes.get_mut(..payload.len()) {
+            Some(front) => front.copy_from_slice(payload),
+            None => return Self::Heap { bytes: payload.into(), is_sync },
+        }
+        Self::Inline { bytes, len: payload.len() as u8, is_sync }
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        match self {
+            Self::Inline { bytes, len, .. } => &bytes[..usize::from(*len)],
+            Self::Heap { bytes, .. } => bytes,
+            Self::Offered { .. } => &[],
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        if let Self::Offered { size, .. } = self { *size } else { self.payload().len() }
+    }
+
+    /// Whether the sender waits to hear of the match.
+    pub fn needs_answer(&self) -> bool {
+        !matches!(self, Self::Inline { is_sync: false, .. } | Self::Heap { is_sync: false, .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Queues {
+    /// Each with its posting number, which decides between an exact receive and a wildcard.
+    posted: Queue<(u64, Receive)>,
+    unexpected: Queue<Message>,
+    postings: u64,
+    /// The kinds of wildcard posted since the queue was last empty, which are all that a search must try.
+    wildcards: u64,
+    communicators: u32,
+    /// Set once the context is revoked: the tags that may still pass.
+    pub spared_tags: Option<[i32; 2]>,
+}
+
+impl Queues {
+    #[inline(always)]
+    pub fn post(&mut self, pattern: Key, receive: Receive) {
+        self.wildcards = pattern.wildcards() | if self.posted.len() == 0 { 0 } else { self.wildcards };
+        self.postings += 1;
+        self.posted.push(pattern.0, (self.postings, receive));
+    }
+
+    /// Takes the receive that a message matches, with the pattern that it was posted under.
+    #[inline(always)]
+    pub fn take_receive(&mut self, message: Key) -> Option<(Key, Receive)> {
+        let mut place = self.posted.oldest()?;
+        if !Key(self.posted.get(place).0).accepts(message.0) {
+            place = self.search_receives(message)?;
+        }
+        let (pattern, (_, receive)) = self.posted.remove(place);
+        Some((Key(pattern), receive))
+    }
+
+    fn search_receives(&mut self, message: Key) -> Option<Place> {
+        let mut best: Option<(u64, Place)> = None;
+        for wild in [0, ANY_SOURCE, ANY_TAG, ANY_SOURCE | ANY_TAG] {
+            if wild & !self.wildcards == 0
+                && let Some(place) = self.posted.find(message.0 | wild, |_| true)
+            {
+                let &(number, _) = self.posted.get(place).1;
+                best = best.filter(|&(earliest, _)| earliest < number).or(Some((number, place)));
+            }
+        }
+        best.map(|(_, place)| place)
+    }
+
+    pub fn withdraw_receive(&mut self, pattern: Key, request: Request) -> bool {
+        let place = self.posted.find(pattern.0, |(_, receive)| receive.request == request);
+        place.map(|place| self.posted.remove(place)).is_some()
+    }
+
+    pub fn extract_receives(
+        &mut self,
+        mut is_doomed: impl FnMut(Key, Request) -> bool,
+    ) -> Vec<(Key, Request)> {
+        let doomed = self.posted.extract(|pattern, (_, receive)| is_doomed(Key(pattern), receive.request));
+        doomed.into_iter().map(|(pattern, (_, receive))| (Key(pattern), receive.request)).collect()
+    }
+
+    pub fn keep(&mut self, key: Key, message: Message) {
+        self.unexpected.push(key.0, message);
+    }
+
+    /// The oldest message that a pattern accepts.
+    #[inline(always)]
+    pub fn find_message(&mut self, pattern: Key) -> Option<Place> {
+        self.unexpected.oldest()?;
+        self.search_messages(pattern)
+    }
+
+    fn search_messages(&mut self, pattern: Key) -> Option<Place> {
+        if pattern.wildcards() == 0 {
+            return self.unexpected.find(pattern.0, |_| true);
+        }
+        self.unexpected.places().find(|&place| pattern.accepts(self.unexpected.get(place).0))
+    }
+
+    pub fn find_sent(&mut self, key: Key, peer: PeerId, id: u32) -> Option<Place> {
+        self.unexpected.find(key.0, |message| message.peer == peer && message.id == id)
+    }
+
+    pub fn message(&self, place: Place) -> (Key, &Message) {
+        let (key, message) = self.unexpected.get(place);
+        (Key(key), message)
+    }
+
+    pub fn take_message(&mut self, place: Place) -> (Key, Message) {
+        let (key, message) = self.unexpected.remove(place);
+        (Key(key), message)
+    }
+
+    pub fn extract_messages(&mut self, is_doomed: impl Fn(Key) -> bool) -> Vec<Message> {
+        self.unexpected
+            .extract(|key, _| is_doomed(Key(key)))
+            .into_iter()
+            .map(|(_, message)| message)
+            .collect()
+    }
+
+    /// Receives posted, and messages waiting.
+    pub fn depths(&self) -> (usize, usize) {
+        (self.posted.len(), self.unexpected.len())
+    }
+}
+
+/// Queues are made on demand and hooks only attach to them, because a message can come before its communicator
+/// exists, and can be meant for the next one to get the same id.
+#[derive(Default)]
+pub struct Contexts(Vec<Option<Box<Queues>>>);
+
+impl Contexts {
+    #[inline(always)]
+    pub fn get(&mut self, context: u16) -> &mut Queues {
+        let index = usize::from(context);
+        if self.0.get(index).is_none_or(Option::is_none) {
+            self.create(index);
+        }
+        self.0[index].as_mut().expect("just created")
+    }
+
+    #[cold]
+    fn create(&mut self, index: usize) {
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(Box::default());
+    }
+
+    pub fn attach(&mut self, context: u16) {
+        self.get(context).communicators += 1;
+    }
+
+    pub fn detach(&mut self, context: u16) {
+        let queues = self.get(context);
+        queues.communicators = queues.communicators.saturating_sub(1);
+        if queues.communicators == 0 {
+            queues.spared_tags = None;
+            if queues.depths() == (0, 0) {
+                self.0[usize::from(context)] = None;
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Queues> {
+        self.0.iter().flatten().map(Box::as_ref)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queues> {
+        self.0.iter_mut().flatten().map(Box::as_mut)
+    }
+}

@@ -1,0 +1,186 @@
+//! Receives and probes, and what happens when one meets a message.
+
+use super::frame::Frame;
+use super::matching::{Body, Key, Message, Receive};
+use super::queue::Place;
+use super::{ANY, Engine, Envelope, Event, Host, Request, Status};
+use crate::transport::{PeerId, Transport};
+
+impl Receive {
+    /// Stores the next bytes of the message, and drops those that do not fit.
+    #[inline]
+    pub(super) fn fill(&mut self, host: &mut impl Host, bytes: &[u8]) {
+        let mut part = self.buffer.split_off_front(bytes.len());
+        let bytes = &bytes[..part.len()];
+        match part.bytes_mut() {
+            Some(into) => into.copy_from_slice(bytes),
+            None if bytes.is_empty() => {}
+            None => host.unpack(self.request, bytes),
+        }
+    }
+}
+
+impl Message {
+    fn status(&self, key: Key) -> Status {
+        Status { source: key.source(), tag: self.tag, size: self.body.size() }
+    }
+}
+
+impl<T: Transport, H: Host> Engine<T, H> {
+    pub fn attach(&mut self, context: u16) {
+        self.contexts.attach(context);
+    }
+
+    pub fn detach(&mut self, context: u16) {
+        self.contexts.detach(context);
+    }
+
+    /// Posts a receive. It has finished, and gets no event, if this returns its status.
+    #[inline(always)]
+    pub fn post(&mut self, pattern: Envelope, receive: Receive) -> Option<Status> {
+        let key = self.key(pattern);
+        let queues = self.contexts.get(pattern.context);
+        match queues.find_message(key) {
+            Some(place) => self.receive_unexpected(pattern, place, receive),
+            None => {
+                queues.post(key, receive);
+                None
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(&mut self, pattern: Envelope, place: Place, receive: Receive) -> Option<Status> {
+        if pattern.source == ANY {
+            self.host.claim(receive.request);
+        }
+        let (key, message) = self.contexts.get(pattern.context).take_message(place);
+        self.deliver_now(key, message, receive)
+    }
+
+    /// Takes back a receive that has not been matched. It gets no event if this succeeds.
+    pub fn cancel_receive(&mut self, pattern: Envelope, request: Request) -> bool {
+        let key = self.key(pattern);
+        self.contexts.get(pattern.context).withdraw_receive(key, request)
+    }
+
+    pub fn probe(&mut self, pattern: Envelope) -> Option<Status> {
+        let key = self.key(pattern);
+        let queues = self.contexts.get(pattern.context);
+        let place = queues.find_message(key)?;
+        let (key, message) = queues.message(place);
+        Some(message.status(key))
+    }
+
+    /// Sets a message aside for [`Self::receive_probed`]. Its sender hears nothing until then.
+    pub fn probe_and_take(&mut self, pattern: Envelope) -> Option<(usize, Status)> {
+        let key = self.key(pattern);
+        let queues = self.contexts.get(pattern.context);
+        let place = queues.find_message(key)?;
+        let (key, message) = queues.take_message(place);
+        let status = message.status(key);
+        Some((self.probed.insert((key, message)), status))
+    }
+
+    /// Returns as [`Self::post`] does.
+    pub fn receive_probed(&mut self, handle: usize, receive: Receive) -> Option<Status> {
+        let (key, message) = self.probed.remove(handle);
+        self.deliver_now(key, message, receive)
+    }
+
+    /// Outside a round of progress, so any answer is sent at once.
+    fn deliver_now(&mut self, key: Key, message: Message, receive: Receive) -> Option<Status> {
+        let creditor = message.body.needs_answer().then_some(message.peer);
+        let status = self.deliver(key, message, receive);
+        if let Some(peer) = creditor {
+            self.pump_now(peer);
+            self.settle_debt(peer);
+        }
+        status
+    }
+
+    fn deliver(&mut self, key: Key, message: Message, mut receive: Receive) -> Option<Status> {
+        let status = message.status(key);
+        match message.body {
+            Body::Offered { is_contiguous, .. } if status.size.min(receive.buffer.len()) > 0 => {
+                self.start_transfer(message.peer, message.id, receive, status, is_contiguous);
+                None
+            }
+            _ => {
+                receive.fill(&mut self.host, message.body.payload());
+                self.acknowledge(&message);
+                Some(status)
+            }
+        }
+    }
+
+    fn acknowledge(&mut self, message: &Message) {
+        if message.body.needs_answer() {
+            self.reply(message.peer, Frame::Matched { id: message.id });
+        }
+    }
+
+    fn settle_debt(&mut self, peer: PeerId) {
+        self.peers[peer.index()].debts -= 1;
+        self.remove_if_unused(peer);
+    }
+
+    /// Takes the posted receive that an envelope matches.
+    #[inline(always)]
+    pub(super) fn take_receive(&mut self, envelope: Envelope) -> Option<Receive> {
+        let key = self.key(envelope);
+        let (pattern, receive) = self.contexts.get(envelope.context).take_receive(key)?;
+        if pattern.source() == ANY {
+            self.host.claim(receive.request);
+        }
+        Some(receive)
+    }
+
+    /// Matches an offer, or a message that has been copied aside.
+    pub(super) fn arrived(&mut self, envelope: Envelope, message: Message) {
+        let Some(receive) = self.take_receive(envelope) else { return self.keep(envelope, message) };
+        let request = receive.request;
+        let status = self.deliver(self.key(envelope), message, receive);
+        self.events.extend(status.map(|status| Event::Received { request, status }));
+    }
+
+    pub(super) fn keep(&mut self, envelope: Envelope, message: Message) {
+        let key = self.key(envelope);
+        let queues = self.contexts.get(envelope.context);
+        if queues.spared_tags.is_some_and(|spared| !spared.contains(&key.tag())) {
+            return self.acknowledge(&message);
+        }
+        self.peers[message.peer.index()].debts += usize::from(message.body.needs_answer());
+        queues.keep(key, message);
+    }
+
+    /// The receiver's half of [`Self::cancel_send`].
+    pub(super) fn cancel_asked(&mut self, peer: PeerId, envelope: Envelope, id: u32) {
+        let key = self.key(envelope);
+        let queues = self.contexts.get(envelope.context);
+        let message = queues.find_sent(key, peer, id).map(|place| queues.take_message(place).1);
+        self.reply(peer, Frame::CancelAnswer { id, is_cancelled: message.is_some() });
+        if message.is_some_and(|message| message.body.needs_answer()) {
+            self.settle_debt(peer);
+        }
+    }
+
+    /// Fails a context's receives and drops its messages, now and until it is detached, but for two tags.
+    pub fn revoke(&mut self, context: u16, spared_tags: [i32; 2]) {
+        let queues = self.contexts.get(context);
+        queues.spared_tags = Some(spared_tags);
+        let is_doomed = |key: Key| !spared_tags.contains(&key.tag());
+        for (pattern, request) in queues.extract_receives(|pattern, _| is_doomed(pattern)) {
+            if pattern.source() == ANY {
+                self.host.claim(request);
+            }
+            self.events.push_back(Event::Revoked { request });
+        }
+        for message in queues.extract_messages(is_doomed) {
+            self.acknowledge(&message);
+            if message.body.needs_answer() {
+                self.settle_debt(message.peer);
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Starting sends, and cancelling them.
+
+use super::burst::Urgency;
+use super::frame::{Frame, HEADER_LEN};
+use super::outbound::{Outgoing, Send};
+use super::{Engine, Envelope, Event, Host, Request};
+use crate::memory::Buffer;
+use crate::transport::{PeerId, Transport};
+
+/// A small send whose bytes have been copied, so that it needs no event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Copied {
+    /// Names the message to [`Engine::cancel_send`].
+    pub id: u32,
+    /// It leaves with the next poll, or from the background.
+    pub is_held: bool,
+}
+
+impl<T: Transport, H: Host> Engine<T, H> {
+    /// The fast path of a standard send. `None` if the message must go through [`Self::send`].
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        bytes: &[u8],
+        urgency: Urgency,
+    ) -> Option<Copied> {
+        let size = bytes.len();
+        let copied =
+            self.try_copy(to, |id| Frame::Eager { envelope, id, size, is_sync: false }, [bytes], urgency)?;
+        self.stats.eager_messages += 1;
+        self.stats.eager_bytes += size as u64;
+        Some(copied)
+    }
+
+    /// The fast path of a packet. `None` if it must go through [`Self::send_packet`].
+    pub fn try_send_packet(&mut self, to: PeerId, parts: [&[u8]; 2], urgency: Urgency) -> Option<Copied> {
+        let size = parts[0].len() + parts[1].len();
+        let copied = self.try_copy(to, |_| Frame::Packet { size }, parts, urgency)?;
+        self.stats.packets += 1;
+        self.stats.packet_bytes += size as u64;
+        Some(copied)
+    }
+
+    #[inline(always)]
+    fn try_copy<const PARTS: usize>(
+        &mut self,
+        to: PeerId,
+        frame: impl FnOnce(u32) -> Frame,
+        parts: [&[u8]; PARTS],
+        urgency: Urgency,
+    ) -> Option<Copied> {
+        let peer = &mut self.peers[to.index()];
+        let size: usize = parts.iter().map(|part| part.len()).sum();
+        if size >= peer.copy_bound || peer.has_output() {
+            return None;
+        }
+        let (header, mut room) = self.transport.reserve(to, HEADER_LEN + size)?.split_first_chunk_mut()?;
+        let id = peer.take_id();
+        *header = frame(id).encode();
+        for part in parts {
+            room.split_off_mut(..part.len())?.copy_from_slice(part);
+        }
+        self.transport.commit(to, HEADER_LEN + size);
+
+        let is_held = self.merges && peer.burst.holds(urgency, self.polls, self.transport.ticks());
+        if is_held {
+            self.stats.merged_messages += 1;
+        } else if self.transport.flush(to) {
+            peer.burst.flushed(self.transport.ticks());
+            return Some(Copied { id, is_held });
+        }
+        self.add_to_backlog(to);
+        Some(Copied { id, is_held })
+    }
+
+    /// Starts any send, and returns its id for [`Self::cancel_send`].
+    pub fn send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        data: Buffer,
+        request: Request,
+        is_sync: bool,
+    ) -> u32 {
+        let peer = &mut self.peers[to.index()];
+        // Ids wrap, and a send can wait through any number of later ones.
+        let id = std::iter::repeat_with(|| peer.take_id()).find(|&id| !self.awaiting.contains_key(&(to, id)));
+        let id = id.expect("the search has no end");
+        self.enqueue(to, Outgoing::Message(Send { envelope, id, data, request, is_sync }));
+        self.pump_now(to);
+        id
+    }
+
+    /// Adds bytes to the packet stream. The last part of each packet brings the request, and only that part
+    /// may be scattered.
+    pub fn send_packet(&mut self, to: PeerId, data: Buffer, request: Option<Request>) {
+        self.stats.packet_bytes += data.len() as u64;
+        self.enqueue(to, Outgoing::Packet { data, request });
+        if request.is_some() {
+            self.stats.packets += 1;
+            self.pump_now(to);
+        }
+    }
+
+    /// Takes a send back if it has not been matched, and reports [`Event::CancelAnswered`] either way.
+    pub fn cancel_send(&mut self, to: PeerId, envelope: Envelope, id: u32, request: Request) {
+        let peer = &mut self.peers[to.index()];
+        let is_it = |item: &Outgoing| matches!(item, Outgoing::Message(send) if send.request == request);
+        let is_unsent = self.outgoing.remove_first(&mut peer.outbox, is_it).is_some();
+        if is_unsent {
+            self.events.push_back(Event::Sent { request, is_ok: true });
+        }
+        if is_unsent || peer.is_over() {
+            return self.events.push_back(Event::CancelAnswered { request, is_cancelled: is_unsent });
+        }
+        self.cancels.insert((to, id), request);
+        self.enqueue(to, Outgoing::Control(Frame::Cancel { envelope, id }));
+        self.pump_now(to);
+    }
+}

@@ -1,0 +1,88 @@
+//! Calls back into the host.
+
+use std::ffi::{c_char, c_void};
+use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
+
+use super::{FERRY_NO_PEER, c_text};
+use crate::engine::{Endpoint, Host, Identity, Request};
+use crate::transport::{Caller, PeerId};
+
+#[repr(C)]
+#[allow(dead_code, reason = "the host makes these")]
+pub enum FerryIdentity {
+    /// The caller's process group has not been introduced yet.
+    Unknown,
+    /// This process has finished with the caller.
+    Finished,
+    Known,
+}
+
+/// None of these may call ferry. They are called only from within a call of the host's, on its thread.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct FerryHost {
+    /// Fills `into` with exactly the next `len` bytes of a scattered send.
+    pub pack: unsafe extern "C" fn(request: *mut c_void, into: *mut c_void, len: usize),
+    /// Stores exactly the next `len` bytes of a scattered receive.
+    pub unpack: unsafe extern "C" fn(request: *mut c_void, from: *const c_void, len: usize),
+    /// A receive from any source has left ferry's queue, and nothing else may match it now.
+    pub claim: unsafe extern "C" fn(request: *mut c_void),
+    /// Whether a posted receive should fail now that this process has.
+    pub depends_on: unsafe extern "C" fn(request: *mut c_void, endpoint: *mut c_void) -> bool,
+    /// Finds the endpoint of a rank in a group, and its peer if it has one. With a null group, `number` is the
+    /// tag of a port, and the endpoint is a new one.
+    pub identify: unsafe extern "C" fn(
+        group: *const c_char,
+        number: u32,
+        endpoint: *mut *mut c_void,
+        peer: *mut u32,
+    ) -> FerryIdentity,
+    /// An endpoint that had no peer has called, and has this one now.
+    pub bind: unsafe extern "C" fn(endpoint: *mut c_void, peer: u32),
+}
+
+impl Host for FerryHost {
+    fn pack(&mut self, request: Request, into: &mut [u8]) {
+        // SAFETY: the request is the host's own and has not ended, and the slice is valid for its length.
+        unsafe { (self.pack)(pointer(request.0), into.as_mut_ptr().cast(), into.len()) }
+    }
+
+    fn unpack(&mut self, request: Request, from: &[u8]) {
+        // SAFETY: as in `pack`.
+        unsafe { (self.unpack)(pointer(request.0), from.as_ptr().cast(), from.len()) }
+    }
+
+    fn claim(&mut self, request: Request) {
+        // SAFETY: the request is the host's own and has not ended.
+        unsafe { (self.claim)(pointer(request.0)) }
+    }
+
+    fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {
+        // SAFETY: both are the host's own, and it has withdrawn neither.
+        unsafe { (self.depends_on)(pointer(request.0), pointer(endpoint.0)) }
+    }
+
+    fn identify(&mut self, caller: &Caller) -> Identity {
+        let (group, number) = match caller {
+            Caller::Rank { group, rank } => (Some(c_text(group)), *rank),
+            Caller::Port { tag } => (None, *tag),
+        };
+        let (mut endpoint, mut peer) = (null_mut(), FERRY_NO_PEER);
+        // SAFETY: the string and both results outlive the call.
+        match unsafe {
+            (self.identify)(group.as_ref().map_or(null(), |it| it.as_ptr()), number, &mut endpoint, &mut peer)
+        } {
+            FerryIdentity::Unknown => Identity::Unknown,
+            FerryIdentity::Finished => Identity::Finished,
+            FerryIdentity::Known => Identity::Known(
+                Endpoint(endpoint.expose_provenance()),
+                (peer != FERRY_NO_PEER).then_some(PeerId(peer)),
+            ),
+        }
+    }
+
+    fn bind(&mut self, endpoint: Endpoint, peer: PeerId) {
+        // SAFETY: `identify` has just returned this endpoint.
+        unsafe { (self.bind)(pointer(endpoint.0), peer.0) }
+    }
+}

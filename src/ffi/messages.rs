@@ -1,0 +1,229 @@
+//! Sends, receives and probes.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use super::runtime::{self, Runtime};
+use super::{FerryBuffer, FerryEnvelope, FerryStatus};
+use crate::engine::{Copied, Receive, Request, Status, Urgency};
+use crate::transport::PeerId;
+
+/// How much a sender minds a short wait for company.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum FerryUrgency {
+    Now,
+    /// The caller will not poll afterwards.
+    Blocking,
+    /// The caller keeps the request open until its next poll, if the message is held.
+    Nonblocking,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum FerryCopy {
+    /// Nothing was done: take the path with a request.
+    Refused,
+    Sent,
+    /// It leaves with the next poll, or within a few milliseconds.
+    Held,
+}
+
+#[repr(C)]
+pub struct FerryCopied {
+    pub outcome: FerryCopy,
+    /// Names the message to `ferry_cancel_send`.
+    pub id: u32,
+}
+
+#[repr(C)]
+pub enum FerryFound {
+    /// For a receive: it is posted, and ends in an event.
+    No,
+    /// For a receive: it has ended, and gets no event.
+    Yes,
+    Stopped,
+}
+
+#[inline(always)]
+fn try_copy(
+    urgency: FerryUrgency,
+    copy: impl FnOnce(&mut Runtime, Urgency) -> Option<Copied>,
+) -> FerryCopied {
+    let urgency = match urgency {
+        FerryUrgency::Now => Urgency::Now,
+        FerryUrgency::Blocking => Urgency::Blocking,
+        FerryUrgency::Nonblocking => Urgency::Nonblocking,
+    };
+    let copied = runtime::with(|it| {
+        let Copied { id, is_held } = copy(it, urgency)?;
+        if is_held {
+            it.courier.hurry()
+        } else {
+            it.mind_backlog()
+        }
+        Some(FerryCopied { outcome: if is_held { FerryCopy::Held } else { FerryCopy::Sent }, id })
+    });
+    copied.flatten().unwrap_or(FerryCopied { outcome: FerryCopy::Refused, id: 0 })
+}
+
+/// Runs something that may leave output behind.
+#[inline(always)]
+fn start<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
+    runtime::with(|it| {
+        let result = work(it);
+        it.mind_backlog();
+        result
+    })
+}
+
+#[inline(always)]
+fn found(result: Option<Option<Status>>, out: &mut MaybeUninit<FerryStatus>) -> FerryFound {
+    match result {
+        Some(Some(status)) => {
+            out.write(status.into());
+            FerryFound::Yes
+        }
+        Some(None) => FerryFound::No,
+        None => FerryFound::Stopped,
+    }
+}
+
+#[inline(always)]
+fn request(pointer: *mut c_void) -> Request {
+    Request(pointer.expose_provenance())
+}
+
+/// The fast path of a small, contiguous, standard send.
+///
+/// # Safety
+/// `data` must be readable during the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_try_send(
+    peer: u32,
+    envelope: FerryEnvelope,
+    data: FerryBuffer,
+    urgency: FerryUrgency,
+) -> FerryCopied {
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { data.bytes() };
+    try_copy(urgency, |it, urgency| it.engine.try_send(PeerId(peer), envelope.into(), bytes, urgency))
+}
+
+/// The fast path of a small packet.
+///
+/// # Safety
+/// `header` and `data` must be readable during the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_try_send_packet(
+    peer: u32,
+    header: FerryBuffer,
+    data: FerryBuffer,
+    urgency: FerryUrgency,
+) -> FerryCopied {
+    // SAFETY: the caller's promise.
+    let parts = unsafe { [header.bytes(), data.bytes()] };
+    try_copy(urgency, |it, urgency| it.engine.try_send_packet(PeerId(peer), parts, urgency))
+}
+
+/// Starts any send, and gives the id that names it to `ferry_cancel_send`.
+///
+/// # Safety
+/// `data` must stay readable and unchanged until the request's event.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_send(
+    peer: u32,
+    envelope: FerryEnvelope,
+    data: FerryBuffer,
+    is_sync: bool,
+    owner: *mut c_void,
+    id: &mut u32,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let data = unsafe { data.lend() };
+    start(|it| *id = it.engine.send(PeerId(peer), envelope.into(), data, request(owner), is_sync)).is_some()
+}
+
+/// Adds a part to the packet stream. The last part of a packet brings the request, and only it may be scattered.
+///
+/// # Safety
+/// `data` must stay readable and unchanged until the event of the packet's request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_send_packet(peer: u32, data: FerryBuffer, owner: *mut c_void) -> bool {
+    // SAFETY: the caller's promise.
+    let data = unsafe { data.lend() };
+    start(|it| it.engine.send_packet(PeerId(peer), data, (!owner.is_null()).then(|| request(owner))))
+        .is_some()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_cancel_send(peer: u32, envelope: FerryEnvelope, id: u32, owner: *mut c_void) -> bool {
+    start(|it| it.engine.cancel_send(PeerId(peer), envelope.into(), id, request(owner))).is_some()
+}
+
+/// # Safety
+/// `data` must be writable, and left alone, until the receive has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_receive(
+    pattern: FerryEnvelope,
+    data: FerryBuffer,
+    owner: *mut c_void,
+    status: &mut MaybeUninit<FerryStatus>,
+) -> FerryFound {
+    // SAFETY: the caller's promise.
+    let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
+    found(start(|it| it.engine.post(pattern.into(), receive)), status)
+}
+
+/// True if the receive had not been matched. It then gets no event.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_cancel_receive(pattern: FerryEnvelope, owner: *mut c_void) -> bool {
+    runtime::with(|it| it.engine.cancel_receive(pattern.into(), request(owner))) == Some(true)
+}
+
+/// With a `handle` to fill in, it also sets the message aside for `ferry_receive_probed`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_probe(
+    pattern: FerryEnvelope,
+    handle: Option<&mut usize>,
+    status: &mut MaybeUninit<FerryStatus>,
+) -> FerryFound {
+    let probed = runtime::with(|it| {
+        let Some(handle) = handle else { return it.engine.probe(pattern.into()) };
+        let status;
+        (*handle, status) = it.engine.probe_and_take(pattern.into())?;
+        Some(status)
+    });
+    found(probed, status)
+}
+
+/// # Safety
+/// As for `ferry_receive`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_receive_probed(
+    handle: usize,
+    data: FerryBuffer,
+    owner: *mut c_void,
+    status: &mut MaybeUninit<FerryStatus>,
+) -> FerryFound {
+    // SAFETY: the caller's promise.
+    let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
+    found(start(|it| it.engine.receive_probed(handle, receive)), status)
+}
+
+/// A communicator that receives on this context has come into being.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_attach(context: u16) {
+    runtime::with(|it| it.engine.attach(context));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_detach(context: u16) {
+    runtime::with(|it| it.engine.detach(context));
+}
+
+/// Fails a context's receives and drops its messages, until it is detached, but for those with two tags.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_revoke(context: u16, spared_tag: i32, other_spared_tag: i32) {
+    start(|it| it.engine.revoke(context, [spared_tag, other_spared_tag]));
+}

@@ -1,0 +1,117 @@
+//! Polling, and the events that come of it.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
+
+use super::FerryStatus;
+use super::runtime::{self, Runtime};
+use crate::engine::Event;
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FerryEventKind {
+    /// The round is over.
+    None,
+    /// A request's send has ended; `flag` says whether well.
+    Sent,
+    PacketSent,
+    /// A request's receive has ended, with `status`.
+    Received,
+    /// Its sender, `status.source`, has gone.
+    ReceiveFailed,
+    Revoked,
+    /// Comes besides the send's own event. `flag` says whether it was cancelled.
+    CancelAnswered,
+    /// `status.size` more bytes of an endpoint's packets are at `data`. Do not poll before they are handled.
+    Packet,
+    Opened,
+    /// After this event or the next, the host must forget the endpoint's peer.
+    Closed,
+    /// `data` is the cause. It comes before the events of the requests that it fails.
+    Lost,
+    /// `data` says what went wrong, with no one peer to blame.
+    Fault,
+    /// Ferry has stopped for good.
+    Stopped,
+}
+
+#[repr(C)]
+pub struct FerryEvent {
+    /// The request or the endpoint.
+    pub subject: *mut c_void,
+    /// Good until the next event is taken.
+    pub data: *const c_void,
+    pub status: FerryStatus,
+    pub flag: bool,
+}
+
+/// Starts a round of progress, and takes its first event. `is_waiting` says that nothing has completed
+/// elsewhere since the last round, so that an empty one may give the processor away.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_poll(is_waiting: bool, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+    let polled = runtime::with(|it| {
+        it.engine.poll();
+        let kind = take_event(it, event);
+        if it.engine.was_busy() || !is_waiting {
+            it.idle.reset();
+            return (kind, false);
+        }
+        (kind, it.idle.should_yield())
+    });
+    if let Some((_, true)) = polled {
+        std::thread::yield_now();
+    }
+    polled.map_or(FerryEventKind::Stopped, |(kind, _)| kind)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_next_event(event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+    runtime::with(|it| take_event(it, event)).unwrap_or(FerryEventKind::Stopped)
+}
+
+fn take_event(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+    use FerryEventKind as Kind;
+    let Some(event) = runtime.engine.next_event() else {
+        runtime.mind_backlog();
+        return Kind::None;
+    };
+    let out = out.write(FerryEvent {
+        subject: null_mut(),
+        data: null(),
+        status: FerryStatus::default(),
+        flag: false,
+    });
+    let (kind, subject);
+    (kind, subject, out.flag) = match event {
+        Event::Sent { request, is_ok } => (Kind::Sent, request.0, is_ok),
+        Event::PacketSent { request, is_ok } => (Kind::PacketSent, request.0, is_ok),
+        Event::CancelAnswered { request, is_cancelled } => (Kind::CancelAnswered, request.0, is_cancelled),
+        Event::Revoked { request } => (Kind::Revoked, request.0, false),
+        Event::Opened { endpoint } => (Kind::Opened, endpoint.0, false),
+        Event::Closed { endpoint } => (Kind::Closed, endpoint.0, false),
+        Event::Received { request, status } => {
+            out.status = status.into();
+            (Kind::Received, request.0, false)
+        }
+        Event::ReceiveFailed { request, source } => {
+            out.status.source = source;
+            (Kind::ReceiveFailed, request.0, false)
+        }
+        Event::Packet { endpoint, bytes } => {
+            (out.status.size, out.data) = (bytes.len(), runtime.engine.inbox()[bytes].as_ptr().cast());
+            (Kind::Packet, endpoint.0, false)
+        }
+        Event::Lost { endpoint, cause } => {
+            log::debug!("lost a peer: {cause}");
+            out.data = runtime::set_message(&cause).cast();
+            (Kind::Lost, endpoint.0, false)
+        }
+        Event::Fault(cause) => {
+            out.data = runtime::set_message(&cause).cast();
+            (Kind::Fault, 0, false)
+        }
+    };
+    out.subject = pointer(subject);
+    kind
+}

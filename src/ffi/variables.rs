@@ -1,0 +1,121 @@
+//! Describes the settings and the counters to the host, which shows them through MPI_T.
+
+use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+
+use once_cell::sync::Lazy;
+
+use super::runtime::{self, lock};
+use super::{c_text, text};
+use crate::config::{Alias, Config, SPECS, Value};
+use crate::stats::{Stats, VARIABLES};
+
+/// Read when MPI_T starts, and used up by `ferry_init`.
+static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
+/// What the counters read once ferry has stopped.
+static FINAL_STATS: Mutex<Option<Stats>> = Mutex::new(None);
+
+struct Control {
+    row: usize,
+    name: CString,
+    help: CString,
+}
+
+/// Each setting under each of its control variables' names. MPI_T keeps the pointers for good.
+static CONTROLS: Lazy<Vec<Control>> = Lazy::new(|| {
+    let rows = SPECS.iter().enumerate().flat_map(|(row, spec)| {
+        let aliases = spec.aliases.iter().filter(|alias| matches!(alias, Alias::Cvar(_))).map(Alias::name);
+        let help = format!("{} Allowed: {}.", spec.help, spec.kind);
+        [spec.name].into_iter().chain(aliases).map(move |name| Control {
+            row,
+            name: c_text(name),
+            help: c_text(&help),
+        })
+    });
+    rows.collect()
+});
+
+#[repr(C)]
+pub enum FerryType {
+    Int,
+    Size,
+    Text,
+}
+
+#[repr(C)]
+pub struct FerrySetting {
+    /// Names with the same row are the same variable.
+    pub row: usize,
+    pub name: *const c_char,
+    pub help: *const c_char,
+    pub kind: FerryType,
+    /// The value, from the environment or by default. `text` is good until the next call.
+    pub number: i64,
+    pub text: *const c_char,
+}
+
+#[repr(C)]
+pub struct FerryCounter {
+    pub name: *const c_char,
+    pub help: *const c_char,
+    pub is_level: bool,
+}
+
+pub(super) fn take_config() -> Config {
+    lock(&CONFIG).take().unwrap_or_else(Config::from_environment)
+}
+
+pub(super) fn keep_final(stats: Stats) {
+    *lock(&FINAL_STATS) = Some(stats);
+}
+
+fn with_config<R>(work: impl FnOnce(&mut Config) -> Option<R>) -> Option<R> {
+    runtime::guarded(|| work(lock(&CONFIG).get_or_insert_with(Config::from_environment)))?
+}
+
+/// Describes one control variable. False past the last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_setting(index: usize, out: &mut MaybeUninit<FerrySetting>) -> bool {
+    let described = with_config(|config| {
+        let Control { row, name, help } = CONTROLS.get(index)?;
+        let (kind, number, text) = match &config.entries[*row].value {
+            Value::Int(number) => (FerryType::Int, (*number).into(), std::ptr::null()),
+            Value::Size(size) => (FerryType::Size, *size as i64, std::ptr::null()),
+            Value::Text(text) => (FerryType::Text, 0, runtime::set_message(text)),
+        };
+        Some(FerrySetting { row: *row, name: name.as_ptr(), help: help.as_ptr(), kind, number, text })
+    });
+    described.map(|setting| out.write(setting)).is_some()
+}
+
+/// Takes a value that was written through MPI_T. If it is bad, `ferry_init` says so.
+///
+/// # Safety
+/// `value` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_overwrite_setting(row: usize, value: *const c_char) {
+    // SAFETY: the caller's promise.
+    let value = unsafe { text(value) };
+    with_config(|config| {
+        config.entries.get_mut(row).zip(value).map(|(entry, value)| entry.overwrite(&value))
+    });
+}
+
+/// Describes one performance variable. False past the last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_counter(index: usize, out: &mut MaybeUninit<FerryCounter>) -> bool {
+    let counter = VARIABLES.get(index);
+    counter
+        .map(|it| {
+            out.write(FerryCounter { name: it.name.as_ptr(), help: it.help.as_ptr(), is_level: it.is_level })
+        })
+        .is_some()
+}
+
+/// Any thread may call this, at any time.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_read_counter(index: usize) -> u64 {
+    let stats = runtime::with(|it| it.engine.stats()).or_else(|| *lock(&FINAL_STATS));
+    VARIABLES.get(index).zip(stats).map_or(0, |(variable, stats)| (variable.read)(&stats))
+}

@@ -1,0 +1,29 @@
+//! An RDMA and TCP network module for MPICH's `ch3:nemesis` channel.
+//!
+//! Dependencies point one way: the C shim calls [`ffi`], which drives the [`engine`], which moves bytes through
+//! a [`transport`], which keeps them in [`memory`]. `docs/architecture.md` has the whole picture.
+
+#![deny(unsafe_code)]
+
+/// Joins literals into a `&'static CStr`.
+macro_rules! c_string {
+    ($($part:expr),*) => {
+        match std::ffi::CStr::from_bytes_with_nul(concat!($($part,)* "\0").as_bytes()) {
+            Ok(text) => text,
+            Err(_) => panic!("a NUL inside a literal"),
+        }
+    };
+}
+
+pub mod card;
+pub mod config;
+pub mod engine;
+#[allow(unsafe_code)]
+pub mod ffi;
+mod helper;
+#[allow(unsafe_code)]
+pub mod memory;
+pub mod report;
+pub mod stats;
+#[allow(unsafe_code)]
+pub mod transport;

@@ -1,0 +1,96 @@
+//! Anonymous memory straight from the kernel, on huge pages if asked.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+pub fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The first word after `key` in a file of "Key: value" lines.
+fn field(path: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(path).ok()?;
+    Some(text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.into())
+}
+
+pub fn huge_page_size() -> Option<usize> {
+    Some(field("/proc/meminfo", "Hugepagesize:")?.parse::<usize>().ok()? << 10)
+}
+
+/// How many bytes this process may pin, if anything limits that.
+pub fn locked_memory_limit() -> Option<usize> {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let capabilities =
+        field("/proc/self/status", "CapEff:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (limit != RLIM_INFINITY && capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0).then_some(limit as usize)
+}
+
+/// Zeroed, page-aligned memory that never moves.
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    is_huge: bool,
+}
+
+// SAFETY: a mapping owns its memory, as a box would.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    /// Takes ordinary pages where huge ones are wanted and not to be had.
+    pub fn new(len: usize, wants_huge: bool) -> io::Result<Self> {
+        let huge = wants_huge.then(huge_page_size).flatten();
+        match huge.and_then(|size| Self::map(len.next_multiple_of(size), MapFlags::MAP_HUGETLB).ok()) {
+            Some(mapping) => Ok(mapping),
+            None => Self::map(len.next_multiple_of(page_size()), MapFlags::empty()),
+        }
+    }
+
+    fn map(len: usize, flags: MapFlags) -> io::Result<Self> {
+        let length = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mmap_anonymous(None, length, protection, MapFlags::MAP_PRIVATE | flags) }?;
+        let mapping = Self { start: start.cast(), len, is_huge: flags.contains(MapFlags::MAP_HUGETLB) };
+        // SAFETY: the range is the new mapping. A forked child has no use for it, and must not share its pages.
+        unsafe { madvise(start, len, MmapAdvise::MADV_DONTFORK) }?;
+        Ok(mapping)
+    }
+
+    pub fn huge_bytes(&self) -> usize {
+        if self.is_huge { self.len } else { 0 }
+    }
+
+    /// Where a range starts, for a device or for volatile reads.
+    #[inline]
+    pub fn pointer(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.as_ptr().wrapping_add(range.start)
+    }
+
+    /// Only the range is borrowed, so a device may be writing elsewhere in the mapping.
+    #[inline]
+    pub fn bytes(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: `pointer` checked the range, and mapped memory is initialised.
+        unsafe { std::slice::from_raw_parts(self.pointer(&range), range.len()) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and the mapping is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` made, and nothing borrows it any more.
+        let _ = unsafe { munmap(self.start.cast(), self.len) };
+    }
+}

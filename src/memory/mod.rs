@@ -1,0 +1,13 @@
+//! Memory: the user's buffers, ferry's own pools, and the cache of registrations.
+
+mod buffer;
+mod cache;
+mod mapping;
+mod pool;
+mod watch;
+
+pub use buffer::Buffer;
+pub use cache::{Access, Cache, Lease, Refusal};
+pub use mapping::{Mapping, huge_page_size, locked_memory_limit, page_size};
+pub use pool::{BufferPool, Slot};
+pub use watch::Watch;

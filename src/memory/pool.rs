@@ -1,0 +1,76 @@
+//! A fixed number of equal buffers in one mapping.
+
+use std::io;
+use std::ops::Range;
+
+use super::Mapping;
+
+/// One buffer of a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub u16);
+
+pub struct BufferPool {
+    mapping: Mapping,
+    size: usize,
+    count: usize,
+    /// A stack, so that the buffer used next is the one still in the processor's cache.
+    free: Vec<Slot>,
+}
+
+impl BufferPool {
+    pub fn new(count: usize, size: usize, wants_huge: bool) -> io::Result<Self> {
+        let slots = u16::try_from(count).map_err(|_| io::ErrorKind::InvalidInput)?;
+        let mapping = Mapping::new(count * size, wants_huge)?;
+        Ok(Self { mapping, size, count, free: (0..slots).rev().map(Slot).collect() })
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Option<Slot> {
+        self.free.pop()
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, slot: Slot) {
+        debug_assert!(!self.free.contains(&slot));
+        self.free.push(slot);
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn huge_bytes(&self) -> usize {
+        self.mapping.huge_bytes()
+    }
+
+    #[inline]
+    fn range(&self, slot: Slot) -> Range<usize> {
+        let start = usize::from(slot.0) * self.size;
+        start..start + self.size
+    }
+
+    /// The addresses of all the buffers together.
+    pub fn span(&self) -> Range<usize> {
+        let start = self.address(Slot(0));
+        start..start + self.count * self.size
+    }
+
+    #[inline]
+    pub fn address(&self, slot: Slot) -> usize {
+        self.mapping.pointer(&self.range(slot)).expose_provenance()
+    }
+
+    #[inline]
+    pub fn bytes(&self, slot: Slot) -> &[u8] {
+        self.mapping.bytes(self.range(slot))
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, slot: Slot) -> &mut [u8] {
+        self.mapping.bytes_mut(self.range(slot))
+    }
+}

@@ -1,0 +1,189 @@
+//! Notices, through userfaultfd, when the pages behind an address change.
+//!
+//! Ranges are registered for write protection and never protected, so no fault is ever delivered: only the
+//! events for `munmap`, `mremap` and `madvise`. The thread that causes one sleeps until it has been read.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::{Mapping, page_size};
+
+// From linux/userfaultfd.h. Every structure that these calls take is an array of 64-bit words.
+const API: u64 = 0xAA;
+const USER_MODE_ONLY: i32 = 1;
+const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6; // remap, remove, unmap
+const MODE_WRITE_PROTECT: u64 = 2;
+const EVENT_REMAP: u8 = 0x14;
+const IOCTL_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
+const IOCTL_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x00);
+const IOCTL_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 0x01);
+const IOCTL_ZEROPAGE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x04);
+
+const MAX_CHANGES: usize = 256;
+
+struct Shared {
+    file: File,
+    stop: EventFd,
+    /// Never reallocated: the thread that waits for the reader may hold the allocator's lock.
+    changes: Mutex<Vec<Range<usize>>>,
+}
+
+pub struct Watch {
+    shared: Arc<Shared>,
+    reader: Option<JoinHandle<()>>,
+}
+
+impl Watch {
+    /// Fails unless a trial on this kernel shows that changes are seen.
+    pub fn start() -> io::Result<Self> {
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
+        // SAFETY: the call takes only flags.
+        let descriptor = nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })?;
+        let shared = Arc::new(Shared {
+            // SAFETY: the descriptor is new, and nothing else owns it.
+            file: unsafe { File::from_raw_fd(descriptor as i32) },
+            stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+            changes: Mutex::new(Vec::with_capacity(MAX_CHANGES)),
+        });
+        let mut watch = Self { shared: Arc::clone(&shared), reader: None };
+        watch.control(IOCTL_API, [API, FEATURES, 0, 0])?;
+        watch.reader = Some(crate::helper::spawn("ferry-watch", move || shared.read_events())?);
+        watch.prove()?;
+        Ok(watch)
+    }
+
+    fn prove(&self) -> io::Result<()> {
+        let mut trial = Mapping::new(1, false)?;
+        trial.bytes_mut(0..1)[0] = 1;
+        let start = trial.pointer(&(0..1)).addr();
+        let page = start..start + page_size();
+        self.control(IOCTL_REGISTER, [start as u64, page.len() as u64, MODE_WRITE_PROTECT, 0])?;
+        let was_intact = self.is_intact(&page);
+        drop(trial);
+        let seen = was_intact && self.next_change() == Some(page.clone()) && !self.is_intact(&page);
+        if seen { Ok(()) } else { Err(io::Error::other("a trial unmap went unnoticed")) }
+    }
+
+    fn control(&self, request: libc::Ioctl, mut words: [u64; 4]) -> nix::Result<()> {
+        // SAFETY: no request used here takes more than four words, and none changes what a page holds.
+        let result = unsafe { libc::ioctl(self.shared.file.as_raw_fd(), request, words.as_mut_ptr()) };
+        nix::errno::Errno::result(result).map(drop)
+    }
+
+    /// Starts to watch whole pages. Refuses any that belong to a file or are shared, as another process can
+    /// take those away with no event.
+    pub fn add(&self, pages: &Range<usize>) -> bool {
+        is_private(pages)
+            && self
+                .control(IOCTL_REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
+                .is_ok()
+    }
+
+    pub fn remove(&self, pages: &Range<usize>) {
+        // It fails if the pages have gone, which ended the watch anyway.
+        let _ = self.control(IOCTL_UNREGISTER, [pages.start as u64, pages.len() as u64, 0, 0]);
+    }
+
+    /// Whether pinned pages are still one watched mapping, with no event on its way.
+    ///
+    /// Events alone miss two cases: `shmat` replaces a mapping without one, and another thread can reuse an
+    /// address before its event is read. Asking to fill the range tells both apart from the healthy answer,
+    /// that its first page is there already. Call this before [`Self::next_change`].
+    pub fn is_intact(&self, pages: &Range<usize>) -> bool {
+        self.control(IOCTL_ZEROPAGE, [pages.start as u64, pages.len() as u64, 0, 0])
+            == Err(nix::Error::EEXIST)
+    }
+
+    pub fn next_change(&self) -> Option<Range<usize>> {
+        self.shared.changes.lock().unwrap_or_else(PoisonError::into_inner).pop()
+    }
+}
+
+impl Shared {
+    fn read_events(&self) {
+        loop {
+            let mut ready =
+                [self.file.as_fd(), self.stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            if poll(&mut ready, PollTimeout::NONE).is_ok() && ready[1].any() == Some(true) {
+                return;
+            }
+            // Reading wakes the thread that made the change. The lock keeps it from the cache until the
+            // change is on record.
+            let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut event = [0; 32];
+            while (&self.file).read(&mut event).is_ok_and(|len| len == event.len()) {
+                let word = |index: usize| u64::from_ne_bytes(event.as_chunks().0[index]) as usize;
+                let mut change = word(1)..if event[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) };
+                if changes.len() == MAX_CHANGES {
+                    changes.clear();
+                    change = 0..usize::MAX;
+                }
+                changes.push(change);
+            }
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if let Some(reader) = self.reader.take()
+            && self.shared.stop.write(1).is_ok()
+        {
+            let _ = reader.join();
+        }
+    }
+}
+
+fn is_private(pages: &Range<usize>) -> bool {
+    std::fs::read("/proc/self/maps")
+        .is_ok_and(|maps| covers_privately(&String::from_utf8_lossy(&maps), pages))
+}
+
+/// Whether private, anonymous mappings in a `maps` listing cover all the pages.
+fn covers_privately(maps: &str, pages: &Range<usize>) -> bool {
+    let mut covered = pages.start;
+    for line in maps.lines() {
+        let mut fields = line.split_ascii_whitespace();
+        let hex = |text| usize::from_str_radix(text, 16).ok();
+        let span = fields.next().and_then(|span| span.split_once('-'));
+        let Some((start, end)) = span.and_then(|(start, end)| hex(start).zip(hex(end))) else { return false };
+        if end <= covered {
+            continue;
+        }
+        let (permissions, inode) = (fields.next(), fields.nth(2));
+        if start > covered || !permissions.is_some_and(|it| it.ends_with('p')) || inode != Some("0") {
+            return false;
+        }
+        covered = end;
+        if covered >= pages.end {
+            return true;
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::covers_privately;
+
+    #[test]
+    fn only_private_anonymous_pages_are_watched() {
+        let maps = "1000-3000 rw-p 00000000 00:00 0\n\
+                    3000-4000 rw-p 00000000 00:00 0    [heap]\n\
+                    4000-5000 rw-p 00000000 fe:00 77   /data\n\
+                    5000-6000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n\
+                    7000-8000 rw-p 00000000 00:00 0\n";
+        assert!(covers_privately(maps, &(0x2000..0x4000)));
+        assert!(covers_privately(maps, &(0x7000..0x8000)));
+        for refused in [0x3000..0x5000, 0x5000..0x6000, 0x6000..0x8000, 0x7000..0x9000] {
+            assert!(!covers_privately(maps, &refused), "{refused:x?}");
+        }
+    }
+}

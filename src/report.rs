@@ -1,0 +1,103 @@
+//! What ferry tells the user: log lines, and notices that a large job must not print a thousand times.
+
+use std::hash::BuildHasher;
+use std::io::Write;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use once_cell::sync::OnceCell;
+use rustc_hash::FxBuildHasher;
+
+static SPEAKER: OnceCell<String> = OnceCell::new();
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().map_or_else(|_| "unknown".into(), |name| name.to_string_lossy().into_owned())
+}
+
+/// Starts the logger. A process that initialises MPI again keeps its first one.
+pub fn start_logging(filter: &str, rank: u32) {
+    SPEAKER.get_or_init(|| format!("ferry[{}:{rank}]", host_name()));
+    let mut builder = env_logger::Builder::new();
+    builder.parse_filters(filter).format(|out, record| {
+        out.write_all(line(&record.level().as_str().to_ascii_lowercase(), record.args()).as_bytes())
+    });
+    let _ = builder.try_init();
+}
+
+/// Prints what the user asked for by name, whatever the filter.
+pub fn print(label: &str, text: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(line(label, text).as_bytes());
+}
+
+fn line(label: &str, text: impl std::fmt::Display) -> String {
+    format!("{} {label}: {text}\n", SPEAKER.get().map_or("ferry", String::as_str))
+}
+
+/// Warnings that one rank gives for all those on its node, or for the whole job.
+#[derive(Default)]
+pub struct Notices {
+    job: String,
+    /// Gathered during start-up, until it is known whether rank 0 has the same to say.
+    early: Vec<String>,
+    speaks_early: bool,
+    topics: Vec<&'static str>,
+    claims: Vec<UnixDatagram>,
+}
+
+impl Notices {
+    pub fn new(job: &str) -> Self {
+        Self { job: job.into(), ..Self::default() }
+    }
+
+    pub fn add_early(&mut self, text: String) {
+        self.early.push(text);
+    }
+
+    /// Ends start-up, and returns a digest of its notices for the card: 0 if there are none.
+    pub fn seal(&mut self) -> u32 {
+        let digest = self.digest();
+        self.speaks_early = digest != 0 && self.claim(&digest.to_string());
+        digest
+    }
+
+    fn digest(&self) -> u32 {
+        if self.early.is_empty() { 0 } else { FxBuildHasher.hash_one(&self.early) as u32 | 1 }
+    }
+
+    /// Whether this rank has start-up notices, and is the first on its node to have them.
+    pub fn speaks_for_node(&self) -> bool {
+        self.speaks_early
+    }
+
+    /// Prints the start-up notices, unless rank 0 prints the same or another rank speaks for this node.
+    pub fn announce(&mut self, is_first_rank: bool, first_digest: Option<u32>) {
+        if is_first_rank || (self.speaks_early && first_digest != Some(self.digest())) {
+            self.early.iter().for_each(|text| log::warn!("{text}"));
+        }
+        self.early = Vec::new();
+    }
+
+    pub fn has_covered(&self, topic: &str) -> bool {
+        self.topics.contains(&topic)
+    }
+
+    /// Warns once for this topic on this node. With no text, it only marks the topic as covered.
+    pub fn once(&mut self, topic: &'static str, text: Option<String>) {
+        if !self.has_covered(topic) {
+            self.topics.push(topic);
+            text.filter(|_| self.claim(topic)).inspect(|text| log::warn!("{text}"));
+        }
+    }
+
+    /// The first process to bind an abstract socket speaks. The name vanishes with it, so no file is left.
+    fn claim(&mut self, topic: &str) -> bool {
+        let name = format!("ferry-{:x}", FxBuildHasher.hash_one((&self.job, topic)));
+        match SocketAddr::from_abstract_name(name).and_then(|address| UnixDatagram::bind_addr(&address)) {
+            Ok(claim) => {
+                self.claims.push(claim);
+                true
+            }
+            Err(error) => error.kind() != std::io::ErrorKind::AddrInUse,
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What ferry counts. Each field is an MPI_T performance variable named `ferry_<field>`.
+
+use std::ffi::CStr;
+
+/// One performance variable.
+pub struct Variable {
+    pub name: &'static CStr,
+    pub help: &'static CStr,
+    /// A level rises and falls; a counter only rises.
+    pub is_level: bool,
+    pub read: fn(&Stats) -> u64,
+}
+
+macro_rules! stats {
+    ($(#[doc = $help:literal] $field:ident: $class:ident,)*) => {
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct Stats {
+            $(#[doc = $help] pub $field: u64,)*
+        }
+
+        pub const VARIABLES: &[Variable] = &[$(Variable {
+            name: c_string!("ferry_", stringify!($field)),
+            help: c_string!($help),
+            is_level: $class,
+            read: |stats| stats.$field,
+        }),*];
+    };
+}
+
+const COUNTER: bool = false;
+const LEVEL: bool = true;
+
+stats! {
+    /// Messages sent without waiting for their receive.
+    eager_messages: COUNTER,
+    /// Bytes in those messages.
+    eager_bytes: COUNTER,
+    /// Messages offered to the receiver first, and moved once matched.
+    rendezvous_messages: COUNTER,
+    /// Bytes of those messages written by RDMA between the user's buffers.
+    rdma_bytes: COUNTER,
+    /// Bytes of those messages sent through the connection's stream instead.
+    streamed_bytes: COUNTER,
+    /// CH3 packets sent: one-sided operations, and connection management.
+    packets: COUNTER,
+    /// Bytes in those packets.
+    packet_bytes: COUNTER,
+    /// Small messages held back to share a packet with their neighbours.
+    merged_messages: COUNTER,
+    /// Writes into a peer's polled ring.
+    ring_writes: COUNTER,
+    /// Receives that are posted and not yet matched.
+    posted_depth: LEVEL,
+    /// Messages that have arrived and are not yet matched.
+    unexpected_depth: LEVEL,
+    /// Times that sending to a peer had to wait for credit, or for room in its socket.
+    credit_stalls: COUNTER,
+    /// Times that sending to a peer had to wait for a send buffer or for room in a queue.
+    buffer_stalls: COUNTER,
+    /// Large receives that had to wait for the request pool.
+    request_stalls: COUNTER,
+    /// User buffers found in the registration cache.
+    cache_hits: COUNTER,
+    /// User buffers that had to be registered.
+    cache_misses: COUNTER,
+    /// Open connections that carry messages over TCP.
+    tcp_connections: LEVEL,
+    /// Open connections that carry messages over verbs.
+    verbs_connections: LEVEL,
+    /// Memory registered with the device: pools and user buffers.
+    pinned_bytes: LEVEL,
+    /// Pool memory on huge pages.
+    huge_page_bytes: LEVEL,
+}
+
+impl std::fmt::Display for Stats {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let pairs = VARIABLES.iter().map(|it| format!("{}={}", it.name.to_string_lossy(), (it.read)(self)));
+        out.write_str(&pairs.collect::<Vec<_>>().join(" "))
+    }
+}

@@ -1,0 +1,24 @@
+//! Clocks cheap enough for the poll loop.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).map_or(Duration::ZERO, Duration::from)
+}
+
+/// Moves in steps of a few milliseconds, and costs no system call on any machine.
+#[inline]
+pub fn coarse() -> Duration {
+    read(ClockId::CLOCK_MONOTONIC_COARSE)
+}
+
+#[inline]
+pub fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    return read(ClockId::CLOCK_MONOTONIC).as_nanos() as u64;
+}

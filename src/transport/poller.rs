@@ -1,0 +1,124 @@
+//! One epoll set for every descriptor, so that an idle poll costs the same whatever their number.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::Socket;
+
+use super::{Knock, PeerId};
+
+pub const READ: EpollFlags = EpollFlags::EPOLLIN;
+pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
+pub const NOTHING: EpollFlags = EpollFlags::empty();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Listener,
+    Device,
+    Visitor(Knock),
+    Link(PeerId),
+}
+
+impl Source {
+    fn encode(self) -> u64 {
+        match self {
+            Self::Listener => 0,
+            Self::Device => 1,
+            Self::Visitor(knock) => u64::from(knock.0) << 2 | 2,
+            Self::Link(peer) => u64::from(peer.0) << 2 | 3,
+        }
+    }
+
+    fn decode(word: u64) -> Self {
+        match word & 3 {
+            0 => Self::Listener,
+            1 => Self::Device,
+            2 => Self::Visitor(Knock((word >> 2) as u32)),
+            _ => Self::Link(PeerId((word >> 2) as u32)),
+        }
+    }
+}
+
+/// A socket, and what the poller watches it for.
+pub struct Wire {
+    pub socket: Socket,
+    interest: EpollFlags,
+}
+
+impl Wire {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, interest: NOTHING }
+    }
+}
+
+pub struct Poller {
+    epoll: Epoll,
+    events: Box<[EpollEvent]>,
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            events: [EpollEvent::empty(); 128].into(),
+        })
+    }
+
+    pub fn add(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
+        Ok(self.epoll.add(descriptor, EpollEvent::new(READ, source.encode()))?)
+    }
+
+    pub fn watch(&self, wire: &mut Wire, source: Source, interest: EpollFlags) -> io::Result<()> {
+        let mut event = EpollEvent::new(interest, source.encode());
+        match (wire.interest == NOTHING, interest == NOTHING) {
+            (true, true) => {}
+            (true, false) => self.epoll.add(&wire.socket, event)?,
+            (false, true) => self.epoll.delete(&wire.socket)?,
+            (false, false) => self.epoll.modify(&wire.socket, &mut event)?,
+        }
+        wire.interest = interest;
+        Ok(())
+    }
+
+    pub fn ignore(&self, wire: &mut Wire) {
+        let _ = self.watch(wire, Source::Listener, NOTHING);
+    }
+
+    /// Dropping is not enough: a forked child's copy would keep the socket open, and in the set.
+    pub fn close(&self, mut wire: Wire) {
+        self.ignore(&mut wire);
+        let _ = wire.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Returns how many events there are for [`Self::event`].
+    pub fn check(&mut self) -> usize {
+        self.epoll.wait(&mut self.events, EpollTimeout::ZERO).unwrap_or(0)
+    }
+
+    /// The source, whether it can be read (or has failed), and whether it can be written.
+    pub fn event(&self, index: usize) -> (Source, bool, bool) {
+        let event = self.events[index];
+        (Source::decode(event.data()), event.events() != WRITE, event.events().contains(WRITE))
+    }
+}
+
+/// Opens a descriptor, raising the soft limit to the hard one if that is what it takes.
+pub fn with_descriptor<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let is_full =
+        |result: &io::Result<T>| matches!(result, Err(error) if error.raw_os_error() == Some(libc::EMFILE));
+    let mut result = open();
+    if is_full(&result) {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        if soft < hard && setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() {
+            result = open();
+        }
+        if is_full(&result) {
+            let text = format!("all {hard} descriptors are in use, and each peer needs one: raise ulimit -n");
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, text));
+        }
+    }
+    result
+}

@@ -1,0 +1,171 @@
+//! Reading and writing open TCP connections, through buffers that all of them share.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+
+use socket2::Socket;
+
+use crate::config::Settings;
+use crate::memory::{BufferPool, Slot};
+use crate::transport::handshake::{hung_up, is_transient};
+
+const BUFFER_LEN: usize = 128 << 10;
+const MAX_SEND_BUFFERS: usize = 15;
+
+/// From this size, a copy costs more than a system call of its own.
+const DIRECT_MIN: usize = 16 << 10;
+/// What to read when nothing is known: many small messages, but little of a large one.
+const BLIND_READ: usize = 16 << 10;
+/// What to read behind a large payload: the next header, and little else.
+const TAIL_READ: usize = 256;
+
+/// One connection's output that the kernel has not taken yet.
+#[derive(Default)]
+pub struct Stream {
+    /// A shared buffer, held only until the next flush, and how much is in it.
+    staged: Option<(Slot, usize)>,
+    /// What a full socket left over. On the heap, so that a peer that does not read holds no shared buffer.
+    unsent: Vec<u8>,
+    /// Set when the socket is full. Its owner clears it when there is room again.
+    pub is_blocked: bool,
+    /// Set by a write; its owner clears it once everything has been acknowledged.
+    pub has_written: bool,
+    /// The first error. Writes are dropped from then on, and reads report it when they run dry.
+    error: Option<io::Error>,
+}
+
+pub struct Streams {
+    pool: BufferPool,
+    inbox: Slot,
+    inbox_len: usize,
+    pub socket_stalls: u64,
+    pub buffer_stalls: u64,
+}
+
+impl Streams {
+    pub fn new(settings: &Settings) -> io::Result<Self> {
+        let mut pool =
+            BufferPool::new(settings.send_buffers.min(MAX_SEND_BUFFERS) + 1, BUFFER_LEN, settings.hugepage)?;
+        let inbox = pool.take().expect("one more than was asked for");
+        Ok(Self { pool, inbox, inbox_len: 0, socket_stalls: 0, buffer_stalls: 0 })
+    }
+
+    pub fn huge_bytes(&self) -> usize {
+        self.pool.huge_bytes()
+    }
+
+    #[inline]
+    pub fn inbox(&self) -> &[u8] {
+        &self.pool.bytes(self.inbox)[..self.inbox_len]
+    }
+
+    #[inline]
+    pub fn clear_inbox(&mut self) {
+        self.inbox_len = 0;
+    }
+
+    /// Returns how many bytes went into `direct`, and whether the socket may hold more.
+    #[inline]
+    pub fn read(
+        &mut self,
+        stream: &mut Stream,
+        mut socket: &Socket,
+        direct: &mut [u8],
+        expected: usize,
+    ) -> io::Result<(usize, bool)> {
+        let inbox = self.pool.bytes_mut(self.inbox);
+        let (direct_len, inbox_len, result) = if direct.len() < BLIND_READ {
+            let len = (expected + BLIND_READ).min(BUFFER_LEN);
+            (0, len, socket.read(&mut inbox[..len]))
+        } else {
+            let len = direct.len();
+            (
+                len,
+                TAIL_READ,
+                socket.read_vectored(&mut [direct, &mut inbox[..TAIL_READ]].map(IoSliceMut::new)),
+            )
+        };
+        match result {
+            Ok(0) => Err(stream.error.take().unwrap_or_else(hung_up)),
+            Ok(len) => {
+                self.inbox_len = len.saturating_sub(direct_len);
+                Ok((len.min(direct_len), self.inbox_len == inbox_len))
+            }
+            Err(error) if is_transient(&error) => stream.error.take().map_or(Ok((0, false)), Err),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The unused part of the stream's buffer, if it has one.
+    #[inline]
+    pub fn room(&mut self, stream: &Stream) -> Option<&mut [u8]> {
+        stream.staged.map(|(slot, len)| &mut self.pool.bytes_mut(slot)[len..])
+    }
+
+    /// Sends what is staged, and gives the stream an empty buffer unless its socket is full.
+    #[inline]
+    pub fn stage(&mut self, stream: &mut Stream, socket: &Socket) {
+        if self.flush(stream, socket) && !stream.is_blocked && stream.error.is_none() {
+            stream.staged = self.pool.take().map(|slot| (slot, 0));
+            self.buffer_stalls += u64::from(stream.staged.is_none());
+        }
+    }
+
+    pub fn write(&mut self, stream: &mut Stream, socket: &Socket, bytes: &[u8]) -> Option<usize> {
+        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes))
+    }
+
+    #[inline]
+    pub fn flush(&mut self, stream: &mut Stream, socket: &Socket) -> bool {
+        if stream.staged.is_some() || !stream.unsent.is_empty() {
+            self.send(stream, socket, &[]);
+        }
+        stream.unsent.is_empty()
+    }
+
+    /// Writes the stream's own bytes and then `more`, in one call. Returns how much of `more` went.
+    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8]) -> usize {
+        if stream.is_blocked || stream.error.is_some() {
+            return 0;
+        }
+        // Nothing is staged while anything is unsent.
+        let staged = stream.staged.take();
+        let own = staged.map_or(stream.unsent.as_slice(), |(slot, len)| &self.pool.bytes(slot)[..len]);
+        let result = match more {
+            [] => socket.send_with_flags(own, libc::MSG_NOSIGNAL),
+            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), libc::MSG_NOSIGNAL),
+        };
+        let sent = result.unwrap_or_else(|error| {
+            stream.error = Some(error).filter(|error| !is_transient(error));
+            0
+        });
+        stream.has_written = true;
+        stream.is_blocked = sent < own.len() + more.len() && stream.error.is_none();
+        self.socket_stalls += u64::from(stream.is_blocked);
+        let more_sent = sent.saturating_sub(own.len());
+        stream.unsent = own[sent - more_sent..].to_vec();
+        if let Some((slot, _)) = staged {
+            self.pool.give_back(slot);
+        }
+        more_sent
+    }
+
+    pub fn discard(&mut self, stream: &mut Stream) {
+        if let Some((slot, _)) = stream.staged.take() {
+            self.pool.give_back(slot);
+        }
+    }
+}
+
+impl Stream {
+    #[inline]
+    pub fn has_room(&self, least: usize) -> bool {
+        self.staged.is_some_and(|(_, len)| BUFFER_LEN - len >= least)
+    }
+
+    #[inline]
+    pub fn commit(&mut self, added: usize) {
+        if let Some((_, len)) = &mut self.staged {
+            *len += added;
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! A chunk is a piece of the stream, sent into a shared receive buffer or written into a cell of a ring.
+//!
+//! Its 16-byte header holds the credit (4 bytes), the low bits of its number (2), its length and kind (2), and,
+//! in a ring, a checksum (8). Chunks are numbered across both ways, which is what keeps the stream in order.
+
+pub const HEADER_LEN: usize = 16;
+pub const BUFFER_LEN: usize = 8192;
+pub const CELL_LEN: usize = 256;
+
+const RING_OFFER: u16 = 1 << 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// How many of the other side's chunks the sender has consumed in all, wrapping.
+    pub credit: u32,
+    pub number: u16,
+    /// Of what follows the header.
+    pub len: usize,
+    /// The chunk holds the address and key of a ring, not stream bytes.
+    pub is_ring_offer: bool,
+}
+
+impl Header {
+    #[inline]
+    pub fn encode(self) -> u64 {
+        let len = self.len as u16 | if self.is_ring_offer { RING_OFFER } else { 0 };
+        u64::from(self.credit) | u64::from(self.number) << 32 | u64::from(len) << 48
+    }
+
+    #[inline]
+    pub fn decode(word: u64) -> Self {
+        let len = (word >> 48) as u16;
+        Self {
+            credit: word as u32,
+            number: (word >> 32) as u16,
+            len: (len & !RING_OFFER).into(),
+            is_ring_offer: len & RING_OFFER != 0,
+        }
+    }
+
+    /// Reads a chunk that came by a send. `None` unless the header agrees with its size.
+    pub fn of(chunk: &[u8]) -> Option<Self> {
+        Some(Self::decode(u64::from_le_bytes(*chunk.first_chunk()?)))
+            .filter(|it| HEADER_LEN + it.len == chunk.len())
+    }
+}
+
+/// Verbs does not promise that the bytes of a write land in order, so a cell counts only when this matches.
+/// The whole number goes in, so that no cell from an earlier lap can pass.
+#[inline]
+pub fn checksum(number: u64, header: u64, body: &[[u8; 8]]) -> u64 {
+    let mix = |state: u64, word: u64| {
+        let product = u128::from(state ^ word) * 0x9e37_79b9_7f4a_7c15;
+        (product as u64 ^ (product >> 64) as u64).wrapping_add(0x632b_e59b_d9b4_e019)
+    };
+    body.iter().fold(mix(mix(0, number), header), |state, word| mix(state, u64::from_le_bytes(*word)))
+}

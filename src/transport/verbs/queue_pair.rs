@@ -1,0 +1,171 @@
+//! A reliable queue pair: its states, and posting to it.
+
+use std::ffi::c_int;
+use std::mem::{MaybeUninit, zeroed};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::route::Path;
+use super::sys::{CHAIN, CompletionQueue, ReceiveQueue, Result, created, owner, succeeded};
+use crate::config::Settings;
+use crate::transport::Remote;
+
+/// The retry count that means "for ever". A receiver that computes for an hour is not dead.
+const ALWAYS_RETRY: u8 = 7;
+
+owner!(QueuePair(ibv_qp, ibv_destroy_qp) {
+    max_inline: usize,
+    _completions: Arc<CompletionQueue>,
+    _receives: Arc<ReceiveQueue>
+});
+
+/// One request for the send queue.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub id: u64,
+    pub address: usize,
+    pub len: usize,
+    pub key: u32,
+    /// A write if set, and otherwise a send.
+    pub remote: Option<Remote>,
+    pub immediate: Option<u32>,
+    pub is_inline: bool,
+    pub is_signalled: bool,
+}
+
+impl QueuePair {
+    /// No call says how much may be inline, so this asks for less and less until the device agrees.
+    pub fn new(
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<ReceiveQueue>,
+        depth: usize,
+        inline: usize,
+    ) -> Result<Self> {
+        let mut wanted = ibv_qp_init_attr {
+            qp_context: null_mut(),
+            send_cq: completions.raw.as_ptr(),
+            recv_cq: completions.raw.as_ptr(),
+            srq: receives.raw.as_ptr(),
+            cap: ibv_qp_cap {
+                max_send_wr: depth as u32,
+                max_recv_wr: 0,
+                max_send_sge: 1,
+                max_recv_sge: 0,
+                max_inline_data: inline as u32,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the queues are alive, and the new object keeps them so.
+        match created("ibv_create_qp", unsafe { ibv_create_qp(receives.domain.raw.as_ptr(), &mut wanted) }) {
+            Ok(raw) => Ok(Self {
+                raw,
+                max_inline: inline.min(wanted.cap.max_inline_data as usize),
+                _completions: Arc::clone(completions),
+                _receives: Arc::clone(receives),
+            }),
+            Err(_) if inline > 0 => Self::new(completions, receives, depth, inline.saturating_sub(32)),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number never changes.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    fn enter(
+        &self,
+        verb: &'static str,
+        state: u32,
+        mask: ibv_qp_attr_mask,
+        set: impl FnOnce(&mut ibv_qp_attr),
+    ) -> Result<()> {
+        // SAFETY: the structure is plain data.
+        let mut attributes: ibv_qp_attr = unsafe { zeroed() };
+        attributes.qp_state = state;
+        set(&mut attributes);
+        let mask = (mask | ibv_qp_attr_mask::IBV_QP_STATE).0 as c_int;
+        // SAFETY: the queue pair is alive, and the attributes outlive the call.
+        succeeded(verb, unsafe { ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// Takes a new queue pair all the way to ready-to-send. Peers may write, but never read.
+    pub fn connect(&self, path: &Path, settings: &Settings) -> Result<()> {
+        use ibv_qp_attr_mask as Mask;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        self.enter("ibv_modify_qp to INIT", ibv_qp_state::IBV_QPS_INIT, mask, |it| {
+            (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
+            it.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+        })?;
+
+        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.enter("ibv_modify_qp to RTR", ibv_qp_state::IBV_QPS_RTR, mask, |it| {
+            (it.path_mtu, it.dest_qp_num, it.rq_psn) = (path.mtu.into(), path.queue_pair, path.receive_psn);
+            (it.max_dest_rd_atomic, it.min_rnr_timer) = (1, settings.rnr_timer);
+            (it.ah_attr.dlid, it.ah_attr.sl, it.ah_attr.port_num) =
+                (path.lid, settings.service_level, path.port);
+            if let Some((sgid_index, raw)) = path.global {
+                let (dgid, traffic_class) = (ibv_gid { raw }, settings.traffic_class);
+                it.ah_attr.is_global = 1;
+                it.ah_attr.grh =
+                    ibv_global_route { dgid, flow_label: 0, sgid_index, hop_limit: 64, traffic_class };
+            }
+        })?;
+
+        let mask =
+            Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        self.enter(
+            "ibv_modify_qp to RTS",
+            ibv_qp_state::IBV_QPS_RTS,
+            mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            |it| {
+                (it.sq_psn, it.timeout, it.retry_cnt) =
+                    (path.send_psn, settings.ack_timeout, settings.retry_count);
+                (it.rnr_retry, it.max_rd_atomic) = (ALWAYS_RETRY, 1);
+            },
+        )
+    }
+
+    /// Stops all traffic, and has every outstanding request complete with an error.
+    pub fn stop(&self) -> Result<()> {
+        self.enter("ibv_modify_qp to ERR", ibv_qp_state::IBV_QPS_ERR, ibv_qp_attr_mask(0), |_| {})
+    }
+
+    /// Posts one to [`CHAIN`] requests with one call.
+    ///
+    /// # Safety
+    /// Inline bytes must be readable now. Others must stay valid and unchanged until a completion shows that
+    /// their request is done, or the queue pair has stopped.
+    #[inline]
+    pub unsafe fn post(&self, chain: &[Work]) -> Result<()> {
+        let mut slots = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; CHAIN];
+        let mut first = null_mut();
+        for (work, slot) in chain.iter().zip(&mut slots).rev() {
+            // SAFETY: both are plain data.
+            let (request, entry) = slot.write(unsafe { zeroed() });
+            *entry = ibv_sge { addr: work.address as u64, length: work.len as u32, lkey: work.key };
+            // Some devices read a length of 0 as 2 GiB.
+            (request.wr_id, request.next, request.sg_list, request.num_sge) =
+                (work.id, first, entry, (work.len > 0).into());
+            request.opcode = match (work.remote, work.immediate) {
+                (None, None) => ibv_wr_opcode::IBV_WR_SEND,
+                (None, Some(_)) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+                (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+                (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+            };
+            request.imm_data_invalidated_rkey_union.imm_data = work.immediate.unwrap_or(0).to_be();
+            if let Some(Remote { address, key }) = work.remote {
+                request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+            }
+            request.send_flags = if work.is_inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 }
+                | if work.is_signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+            first = request;
+        }
+        // SAFETY: the chain points only into `slots`, which outlives the call. The caller answers for the data.
+        succeeded("ibv_post_send", unsafe { ibv_post_send(self.raw.as_ptr(), first, &mut null_mut()) })
+    }
+}

@@ -1,0 +1,343 @@
+//! Owning wrappers around libibverbs. Each object keeps its parents alive, so teardown follows ownership.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io;
+use std::mem::zeroed;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use crate::memory::Access;
+
+/// A failed call, by name.
+#[derive(Debug, thiserror::Error)]
+#[error("{verb} failed: {source}")]
+pub struct VerbsError {
+    pub verb: &'static str,
+    pub source: io::Error,
+}
+
+pub type Result<T> = std::result::Result<T, VerbsError>;
+
+pub fn created<T>(verb: &'static str, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| VerbsError { verb, source: io::Error::last_os_error() })
+}
+
+/// Most verbs return the error number; some return -1 and set `errno`.
+#[inline]
+pub fn succeeded(verb: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(VerbsError { verb, source: io::Error::last_os_error() }),
+        _ => Err(VerbsError { verb, source: io::Error::from_raw_os_error(status.abs()) }),
+    }
+}
+
+/// Whether the kernel keeps a parent's pinned pages its own across `fork`. If not, libibverbs is told to hide
+/// them from children, which keeps the parent's data right.
+pub fn prepare_for_fork() -> bool {
+    // SAFETY: neither call has preconditions.
+    unsafe {
+        let is_safe = ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
+        if !is_safe {
+            ibv_fork_init();
+        }
+        is_safe
+    }
+}
+
+pub fn describe_status(status: ibv_wc_status::Type) -> String {
+    // SAFETY: the call returns a static string for any value.
+    unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
+}
+
+/// An open device.
+pub struct Context(NonNull<ibv_context>);
+
+// SAFETY: libibverbs objects are not tied to a thread, and lock what they share.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+pub struct Device {
+    pub name: String,
+    pub sysfs: PathBuf,
+    /// False for iWARP and the like, whose queue pairs cannot be connected by hand.
+    pub is_infiniband_transport: bool,
+    pub context: Result<Context>,
+}
+
+/// Opens every device. A kernel with no RDMA support has none.
+pub fn devices() -> Vec<Device> {
+    let mut count = 0;
+    // SAFETY: the list holds `count` valid devices until it is freed, and contexts outlive it by design.
+    unsafe {
+        let list = ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let text = |chars: &[std::ffi::c_char]| CStr::from_ptr(chars.as_ptr()).to_string_lossy().into_owned();
+        let devices = std::slice::from_raw_parts(list, count as usize).iter().map(|&device| Device {
+            name: text(&(*device).name),
+            sysfs: text(&(*device).ibdev_path).into(),
+            is_infiniband_transport: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
+            context: created("ibv_open_device", ibv_open_device(device)).map(Context),
+        });
+        let devices = devices.collect();
+        ibv_free_device_list(list);
+        devices
+    }
+}
+
+/// What an asynchronous event means for ferry.
+pub enum Alarm {
+    PortDown(u8),
+    PortUp(u8),
+    QueuePair { number: u32, what: &'static str },
+    Device(&'static str),
+    Harmless,
+}
+
+impl Context {
+    pub fn attributes(&self) -> Result<ibv_device_attr> {
+        // SAFETY: the structure is plain data, and the call only fills it in.
+        unsafe {
+            let mut attributes = zeroed();
+            succeeded("ibv_query_device", ibv_query_device(self.0.as_ptr(), &mut attributes))
+                .map(|()| attributes)
+        }
+    }
+
+    pub fn port(&self, port: u8) -> Result<ibv_port_attr> {
+        // SAFETY: as in `attributes`. It starts zeroed, since an old library fills in only the front.
+        unsafe {
+            let mut attributes = zeroed();
+            succeeded("ibv_query_port", ___ibv_query_port(self.0.as_ptr(), port, &mut attributes))
+                .map(|()| attributes)
+        }
+    }
+
+    /// `None` for an empty entry.
+    pub fn gid(&self, port: u8, index: u8) -> Option<[u8; 16]> {
+        let mut gid = ibv_gid { raw: [0; 16] };
+        // SAFETY: the call fills in one GID, and every view of that union is plain bytes.
+        let raw =
+            unsafe { (ibv_query_gid(self.0.as_ptr(), port, index.into(), &mut gid) == 0).then_some(gid.raw) };
+        raw.filter(|raw| raw[8..] != [0; 8])
+    }
+
+    pub fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the call fills in one key.
+        (unsafe { ibv_query_pkey(self.0.as_ptr(), port, index.into(), &mut key) } == 0)
+            .then(|| u16::from_be(key))
+    }
+
+    /// The descriptor that becomes readable when there is an alarm, made non-blocking.
+    pub fn alarms(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: the descriptor is open for as long as the context, and only its flags change.
+        unsafe {
+            let descriptor = self.0.as_ref().async_fd;
+            succeeded("fcntl", libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK))?;
+            Ok(BorrowedFd::borrow_raw(descriptor))
+        }
+    }
+
+    pub fn next_alarm(&self) -> Option<Alarm> {
+        /// `ibv_async_event`, with an integer where rdma-sys has an enum that a newer library would overflow.
+        #[repr(C)]
+        struct RawEvent {
+            element: ibv_async_event_element_t,
+            kind: u32,
+        }
+        use ibv_event_type::*;
+        let mut event = RawEvent { element: ibv_async_event_element_t { qp: null_mut() }, kind: 0 };
+        // SAFETY: the layouts match. The kind says which member of the union is set, and the object that it
+        // names cannot be destroyed before the event is acknowledged.
+        unsafe {
+            if ibv_get_async_event(self.0.as_ptr(), (&raw mut event).cast()) != 0 {
+                return None;
+            }
+            let is = |kind: ibv_event_type| event.kind == kind as u32;
+            let queue_pair = |what| Alarm::QueuePair { number: (*event.element.qp).qp_num, what };
+            let alarm = match () {
+                () if is(IBV_EVENT_PORT_ERR) => Alarm::PortDown(event.element.port_num as u8),
+                () if is(IBV_EVENT_PORT_ACTIVE) => Alarm::PortUp(event.element.port_num as u8),
+                () if is(IBV_EVENT_QP_FATAL) => queue_pair("a fatal error"),
+                () if is(IBV_EVENT_QP_REQ_ERR) => queue_pair("an invalid request"),
+                () if is(IBV_EVENT_QP_ACCESS_ERR) => queue_pair("an access violation"),
+                () if is(IBV_EVENT_CQ_ERR) => Alarm::Device("its completion queue overran"),
+                () if is(IBV_EVENT_SRQ_ERR) => Alarm::Device("its shared receive queue failed"),
+                () if is(IBV_EVENT_DEVICE_FATAL) => Alarm::Device("it had a fatal error"),
+                () => Alarm::Harmless,
+            };
+            ibv_ack_async_event((&raw mut event).cast());
+            Some(alarm)
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the context has been destroyed, as it kept the context alive.
+        unsafe { ibv_close_device(self.0.as_ptr()) };
+    }
+}
+
+/// Declares the owner of one verbs object.
+macro_rules! owner {
+    ($(#[$doc:meta])* $name:ident($raw:ty, $destroy:ident) { $($field:ident: $type:ty),* }) => {
+        $(#[$doc])*
+        pub struct $name {
+            pub(super) raw: std::ptr::NonNull<$raw>,
+            $(pub(super) $field: $type,)*
+        }
+
+        // SAFETY: libibverbs objects are not tied to a thread, and lock what they share.
+        unsafe impl Send for $name {}
+        // SAFETY: as above.
+        unsafe impl Sync for $name {}
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                // SAFETY: the object is ours alone. Its children kept it alive, and its parents drop after this.
+                let status = unsafe { $destroy(self.raw.as_ptr()) };
+                if let Err(error) = $crate::transport::verbs::sys::succeeded(stringify!($destroy), status) {
+                    log::debug!("{error}");
+                }
+            }
+        }
+    };
+}
+pub(super) use owner;
+
+owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context });
+owner!(Registration(ibv_mr, ibv_dereg_mr) { _domain: Arc<Domain> });
+owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { _domain: Arc<Domain> });
+owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { domain: Arc<Domain> });
+
+impl Domain {
+    pub fn new(context: Context) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.0.as_ptr()) })?;
+        Ok(Arc::new(Self { raw, context }))
+    }
+
+    /// Registering alone lets nothing touch the memory: that takes a posted request, or a key given to a peer.
+    pub fn register(self: &Arc<Self>, bytes: Range<usize>, access: Access) -> Result<Registration> {
+        let flags = match access {
+            Access::ReadOnly => ibv_access_flags(0),
+            Access::Local => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
+            Access::RemoteWrite => {
+                ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
+            }
+        };
+        // SAFETY: the kernel checks the range.
+        let raw = unsafe {
+            ibv_reg_mr(self.raw.as_ptr(), bytes.start as *mut c_void, bytes.len(), flags.0 as c_int)
+        };
+        Ok(Registration { raw: created("ibv_reg_mr", raw)?, _domain: Arc::clone(self) })
+    }
+}
+
+impl Registration {
+    #[inline]
+    pub fn local_key(&self) -> u32 {
+        // SAFETY: the registration is alive, and its keys never change.
+        unsafe { self.raw.as_ref() }.lkey
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: as in `local_key`.
+        unsafe { self.raw.as_ref() }.rkey
+    }
+}
+
+/// A finished work request. After a failure only `id`, `status` and `queue_pair` mean anything.
+#[derive(Clone, Copy)]
+pub struct Completion {
+    pub id: u64,
+    pub status: ibv_wc_status::Type,
+    pub queue_pair: u32,
+    pub len: usize,
+    pub is_remote_write: bool,
+    pub immediate: Option<u32>,
+}
+
+pub const POLL_BATCH: usize = 32;
+
+impl CompletionQueue {
+    pub fn new(domain: &Arc<Domain>, entries: usize) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw =
+            unsafe { ibv_create_cq(domain.context.0.as_ptr(), entries as c_int, null_mut(), null_mut(), 0) };
+        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, _domain: Arc::clone(domain) }))
+    }
+
+    /// Appends up to [`POLL_BATCH`] completions.
+    #[inline]
+    pub fn poll(&self, into: &mut Vec<Completion>) -> Result<()> {
+        let mut entries = [const { std::mem::MaybeUninit::<ibv_wc>::uninit() }; POLL_BATCH];
+        // SAFETY: there is room for that many entries.
+        let count =
+            unsafe { ibv_poll_cq(self.raw.as_ptr(), POLL_BATCH as c_int, entries.as_mut_ptr().cast()) };
+        let failed = |_| VerbsError { verb: "ibv_poll_cq", source: io::Error::from_raw_os_error(libc::EIO) };
+        for entry in entries[..usize::try_from(count).map_err(failed)?].iter().map(|entry| entry.as_ptr()) {
+            // SAFETY: a provider fills in these three always, and the others only as the manual says.
+            into.push(unsafe {
+                let (id, status, queue_pair) = ((*entry).wr_id, (*entry).status, (*entry).qp_num);
+                let is_receive = status == ibv_wc_status::IBV_WC_SUCCESS
+                    && (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+                let has_immediate = is_receive && (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+                Completion {
+                    id,
+                    status,
+                    queue_pair,
+                    len: if is_receive { (*entry).byte_len as usize } else { 0 },
+                    is_remote_write: is_receive
+                        && (*entry).opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
+                    immediate: has_immediate
+                        .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data)),
+                }
+            });
+        }
+        Ok(())
+    }
+}
+
+/// The most requests that one call posts.
+pub const CHAIN: usize = 16;
+
+impl ReceiveQueue {
+    pub fn new(domain: &Arc<Domain>, entries: usize) -> Result<Arc<Self>> {
+        let attr = ibv_srq_attr { max_wr: entries as u32, max_sge: 1, srq_limit: 0 };
+        // SAFETY: the domain is alive, and the attributes outlive the call.
+        let raw = unsafe {
+            ibv_create_srq(domain.raw.as_ptr(), &mut ibv_srq_init_attr { srq_context: null_mut(), attr })
+        };
+        Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, domain: Arc::clone(domain) }))
+    }
+
+    /// Posts up to [`CHAIN`] buffers, each with its id.
+    ///
+    /// # Safety
+    /// Each buffer is the device's, and must be neither used nor freed, until its completion has been polled
+    /// or every queue pair has been destroyed.
+    pub unsafe fn post(&self, buffers: impl Iterator<Item = (u64, ibv_sge)>) -> Result<()> {
+        // SAFETY: both are plain data. The chain points only into these arrays, which outlive the call.
+        unsafe {
+            let (mut requests, mut entries): ([ibv_recv_wr; CHAIN], [ibv_sge; CHAIN]) = zeroed();
+            let (mut first, mut refused) = (null_mut(), null_mut());
+            for ((request, entry), (wr_id, buffer)) in requests.iter_mut().zip(&mut entries).zip(buffers) {
+                *entry = buffer;
+                *request = ibv_recv_wr { wr_id, next: first, sg_list: entry, num_sge: 1 };
+                first = request;
+            }
+            succeeded("ibv_post_srq_recv", ibv_post_srq_recv(self.raw.as_ptr(), first, &mut refused))
+        }
+    }
+}
