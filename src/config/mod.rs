@@ -8,6 +8,7 @@ mod value;
 use std::collections::BTreeMap;
 
 pub use devices::DeviceFilter;
+pub use names::spellings;
 use value::FromValue;
 pub use value::{Kind, Value};
 
