@@ -1,5 +1,6 @@
 """The effects of BULK_CONNECT, BULK_DISCONNECT and HUGEPAGE, under each of their names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def huge_pages():
     if free_huge_pages() >= wanted:
         yield
         return
-    in_guest = Path("/run/guest/command").exists()
+    in_guest = os.environ.get("FERRY_GUEST") == "1"
     assert in_guest, f"run this under ci/guest, or on a machine with {wanted} free huge pages"
     reserved = Path("/proc/sys/vm/nr_hugepages")
     before = reserved.read_text()

@@ -74,7 +74,7 @@ def test_values_as_people_type_them(mpi, on, off, size):
         (SETTING_PREFIX + "PIN_LIMIT", "99999999999999999999G", "size"),
         (SETTING_PREFIX + "REQUESTS", "0", "65535"),
         (SETTING_PREFIX + "CREDITS", "-1", "256"),
-        (SETTING_PREFIX + "DEVICES", "mlx5_0:first", "port"),
+        (SETTING_PREFIX + "DEVICES", "mlx5_0:first", "PORT"),
         (SETTING_PREFIX + "LOG", "ferry=loud", "debug"),
         ("MPIR_CVAR_NEMESIS_MXM_HUGEPAGE", "2MB", "off"),
         ("MXM_IB_GID_INDEX", "300", "255"),
