@@ -55,12 +55,17 @@ def port_name(server):
     return server.wait_for(r"^port name: (.*)\n")[1]
 
 
-def assert_refused(result, *phrases):
-    """The job ended in an error of ferry's, not in a crash, and the error holds each phrase."""
-    assert result.status != 0, result
-    assert not re.search(r"Segmentation fault|panicked|Assertion failed", result.output), result
-    errors = [line for line in result.output.splitlines() if "ferry: " in line]
-    assert any(all(phrase in line for phrase in phrases) for line in errors), result
+def refusal(launcher, program, *arguments, inner=(), **options):
+    """Runs a job that must end in an error of ferry's, not in a crash. Returns the errors' text."""
+    # Hydra may drop what a rank prints just before it aborts, so the ranks write to a file.
+    to_file = ["sh", "-c", 'exec "$@" 2>>refusal', "refusal"]
+    result = launcher.start(program, *arguments, inner=[*to_file, *inner], **options).wait(check=False)
+    printed = (launcher.folder / "refusal").read_text()
+    (launcher.folder / "refusal").unlink()
+    errors = re.findall(r"ferry: (.*)", printed)
+    assert result.status != 0 and errors, f"{result}\n{printed}"
+    assert not re.search(r"Segmentation fault|panicked|Assertion failed", result.output + printed), printed
+    return "\n".join(errors)
 
 
 def assert_survived(result, survivor=0, lost=1):

@@ -1,6 +1,7 @@
-"""Fixtures for tests that need root. They run in the guest, whose network is theirs to change."""
+"""Tests that need root run in the guest, whose network is theirs to change."""
 
-from pathlib import Path
+import functools
+import os
 
 import pytest
 
@@ -9,8 +10,16 @@ from .hosts import Cluster
 
 
 @pytest.fixture
+def mpi(mpi, request):
+    """Gives the jobs of a heavy test longer to finish, and the others less."""
+    seconds = 1800 if request.node.get_closest_marker("heavy") else 60
+    mpi.start = functools.partial(mpi.start, timeout=seconds)
+    return mpi
+
+
+@pytest.fixture
 def guest():
-    assert Path("/run/guest/command").exists(), "this test changes the machine: run it under ci/guest"
+    assert os.environ.get("FERRY_GUEST"), "this test changes the machine: run it under ci/guest"
 
 
 @pytest.fixture

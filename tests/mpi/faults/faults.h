@@ -107,10 +107,11 @@ static inline void sleep_until(const char *flag)
         usleep(10000);
 }
 
+/* A probe that finds a message need not advance anything, so this one looks for a tag that nobody sends. */
 static inline void make_progress(void)
 {
     int found;
-    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, MPI_STATUS_IGNORE);
+    MPI_Iprobe(MPI_ANY_SOURCE, 1 << 20, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static inline void progress_until(const char *flag)

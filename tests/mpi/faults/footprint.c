@@ -68,6 +68,8 @@ static void unexpected(void)
     if (rank == 0) {
         while (pvar("ferry_unexpected_depth") < count)
             make_progress();
+        /* A search for the newest makes ferry build whatever index it keeps. */
+        MPI_Probe(1, (count - 1) % tags, WORLD, MPI_STATUS_IGNORE);
         printf("figure growth %lld\n", ferry_memory() - before);
     }
     for (int i = 0; i < count; i++) {

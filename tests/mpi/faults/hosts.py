@@ -36,12 +36,13 @@ class Cluster(ExitStack):
     def __init__(self, mpi):
         super().__init__()
         self.mpi = mpi
+        self.folder = mpi.folder
         self.hosts = []
         self.addresses = []
 
     def add_hosts(self, *names):
         for name in names:
-            self.hosts.append(Host(name, self.mpi.folder))
+            self.hosts.append(Host(name, self.folder))
             self.callback(self.hosts[-1].holder.communicate, timeout=10)
         return self.hosts
 

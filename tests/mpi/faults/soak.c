@@ -267,13 +267,6 @@ static void one_sided_round(void)
     bytes_checked += 2 * bytes;
 }
 
-static void run_round(void)
-{
-    message_round();
-    if (below(3) == 0)
-        one_sided_round();
-}
-
 struct usage {
     long long ferry, heap, mappings, descriptors;
 };
@@ -294,7 +287,9 @@ static struct usage run_for(double seconds)
 {
     double end = now() + seconds;
     for (int more = 1; more; MPI_Bcast(&more, 1, MPI_INT, 0, WORLD)) {
-        run_round();
+        message_round();
+        if (below(3) == 0)
+            one_sided_round();
         more = now() < end;
     }
     MPI_Barrier(WORLD);
@@ -316,13 +311,16 @@ static void prepare(void)
 }
 
 /* The same traffic however slowly it runs, as under valgrind. */
-static void rounds(void)
+static void repeat(void (*round)(void))
 {
     prepare();
     for (int left = number_argument(0); left > 0; left--)
-        run_round();
+        round();
     free(packed);
 }
+
+static void message_rounds(void) { repeat(message_round); }
+static void one_sided_rounds(void) { repeat(one_sided_round); }
 
 static void soak(void)
 {
@@ -342,4 +340,7 @@ static void soak(void)
     CHECK_IS(last.mappings, <=, warm.mappings + 4 * MESSAGES);
 }
 
-int main(int argc, char **argv) { return RUN_SCENARIOS(argc, argv, SCENARIO(rounds), SCENARIO(soak)); }
+int main(int argc, char **argv)
+{
+    return RUN_SCENARIOS(argc, argv, SCENARIO(message_rounds), SCENARIO(one_sided_rounds), SCENARIO(soak));
+}

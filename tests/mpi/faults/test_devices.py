@@ -2,19 +2,16 @@
 
 import pytest
 
-from .common import LEDGER, assert_refused, break_link, by_rank, shell
+from .common import LEDGER, break_link, by_rank, refusal, shell
 from .fabric import packets_sent, port_file
 
 pytestmark = pytest.mark.verbs
 
+PAIRS = ("faults/connections", "pairs")
 AUTO = {"TRANSPORT": "auto"}
 ACROSS_THE_CABLE = by_rank("DEVICES", "left", "right")
 # The device gives up after about half a second, instead of ten.
 IMPATIENT = {"ACK_TIMEOUT": 14}
-
-
-def run_pairs(mpi, **options):
-    return mpi.run("faults/connections", "pairs", **options)
 
 
 def assert_fell_back_to_tcp(result):
@@ -26,12 +23,13 @@ def assert_fell_back_to_tcp(result):
 
 
 def test_bad_gid_index_names_device_port_and_index(mpi):
-    assert_refused(run_pairs(mpi, settings={"GID_INDEX": 77}, check=False), "rxe0:1", "77")
+    error = refusal(mpi, *PAIRS, settings={"GID_INDEX": 77})
+    assert "rxe0:1" in error and "77" in error
 
 
 def test_gid_in_the_peers_network_is_chosen_wherever_it_is_listed(mpi, fabric):
     fabric.cable(left=["198.19.1.1", "198.19.0.1"], right=["198.19.0.2", "198.19.2.2"])
-    result = run_pairs(mpi, inner=ACROSS_THE_CABLE)
+    result = mpi.run(*PAIRS, inner=ACROSS_THE_CABLE)
     assert result.total("rdma_bytes") > 0 and packets_sent("left") > 0 and packets_sent("right") > 0
 
 
@@ -39,19 +37,20 @@ def test_gid_in_the_peers_network_is_chosen_wherever_it_is_listed(mpi, fabric):
 def test_down_port_is_passed_over(mpi, fabric, live):
     fabric.island("first", "198.19.1.1", up=live == "first")
     fabric.island("second", "198.19.2.1", up=live == "second")
-    result = run_pairs(mpi, settings=AUTO | {"DEVICES": "^rxe0"})
+    result = mpi.run(*PAIRS, settings=AUTO | {"DEVICES": "^rxe0"})
     assert packets_sent(live) > 0 and not result.log("warn"), result
 
 
 def test_no_port_is_up(mpi, fabric):
     fabric.island("dark", "198.19.1.1", up=False)
-    assert_refused(run_pairs(mpi, settings={"DEVICES": "^rxe0"}, check=False), "dark", "down")
+    error = refusal(mpi, *PAIRS, settings={"DEVICES": "^rxe0"})
+    assert "dark" in error and "down" in error
     mpi.transport = "tcp"
-    assert "dark" in assert_fell_back_to_tcp(run_pairs(mpi, settings=AUTO | {"DEVICES": "^rxe0"}))
+    assert "dark" in assert_fell_back_to_tcp(mpi.run(*PAIRS, settings=AUTO | {"DEVICES": "^rxe0"}))
 
 
 def test_rank_without_a_device_uses_tcp_for_itself_only(mpi):
-    result = run_pairs(mpi, ranks=3, settings=AUTO, inner=by_rank("DEVICES", "", "^rxe0", ""), prove=False)
+    result = mpi.run(*PAIRS, ranks=3, settings=AUTO, inner=by_rank("DEVICES", "", "^rxe0", ""), prove=False)
     assert sorted(result.transports) == ["tcp", "verbs", "verbs"], result
     # Of the three pairs, one has a device at both ends.
     assert result.total("streamed_bytes") == 2 * result.total("rdma_bytes") > 0, result
@@ -59,7 +58,7 @@ def test_rank_without_a_device_uses_tcp_for_itself_only(mpi):
 
 def test_unequal_mtus_use_the_smaller_both_ways(mpi, fabric):
     fabric.cable(mtus=(1500, 9000))
-    result = run_pairs(mpi, inner=ACROSS_THE_CABLE)
+    result = mpi.run(*PAIRS, inner=ACROSS_THE_CABLE)
     for device in ("left", "right"):
         assert packets_sent(device) >= result.total("rdma_bytes") / 2 / 1024 > 0
 
@@ -67,13 +66,13 @@ def test_unequal_mtus_use_the_smaller_both_ways(mpi, fabric):
 def test_peer_out_of_reach_over_verbs(mpi, fabric):
     fabric.island("left", "198.19.0.1")
     fabric.island("right", "198.19.0.2")
-    assert_refused(run_pairs(mpi, inner=ACROSS_THE_CABLE, settings=IMPATIENT, check=False), "rank ")
-    assert_fell_back_to_tcp(run_pairs(mpi, inner=ACROSS_THE_CABLE, settings=AUTO | IMPATIENT))
+    assert "rank " in refusal(mpi, *PAIRS, inner=ACROSS_THE_CABLE, settings=IMPATIENT)
+    assert_fell_back_to_tcp(mpi.run(*PAIRS, inner=ACROSS_THE_CABLE, settings=AUTO | IMPATIENT))
 
 
 @pytest.mark.parametrize("function", ["ibv_create_qp", "ibv_modify_qp"])
 def test_queue_pair_cannot_be_set_up(mpi, function):
-    result = run_pairs(mpi, preload=LEDGER, env={"LEDGER_FAIL": function}, settings=AUTO, prove=False)
+    result = mpi.run(*PAIRS, preload=LEDGER, env={"LEDGER_FAIL": function}, settings=AUTO, prove=False)
     assert function in assert_fell_back_to_tcp(result)
 
 

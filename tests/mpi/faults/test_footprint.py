@@ -8,7 +8,7 @@ from .common import LEDGER, heavy, heavy_on
 
 
 def measure(mpi, *arguments, ranks=2):
-    result = mpi.run("faults/footprint", *arguments, ranks=ranks, preload=LEDGER, timeout=900)
+    result = mpi.run("faults/footprint", *arguments, ranks=ranks, preload=LEDGER)
     return {
         name: int(value) for name, value in re.findall(r"^figure (\w+) (\d+)", result.stdout, re.MULTILINE)
     }

@@ -2,10 +2,11 @@
 
 import pytest
 
-from .common import assert_refused, break_link, endpoints, port_name
+from .common import break_link, endpoints, port_name, refusal
 
 pytestmark = pytest.mark.verbs
 
+INTERFACE = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE"
 REAL = ("198.19.0.1", "198.19.0.2")
 
 
@@ -47,10 +48,9 @@ def test_interface_setting_is_obeyed(cluster):
     two_hosts(cluster)
     cluster.link("fast0", "198.19.7.1", "198.19.7.2")
     cluster.link("eth0", *REAL)
-    used = addresses_used(cluster, env={"MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE": "fast0"})
+    used = addresses_used(cluster, env={INTERFACE: "fast0"})
     assert used == {"198.19.7.1", "198.19.7.2"}
-    job = cluster.start("faults/connections", "pairs", env={"MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE": "fast9"})
-    assert_refused(job.wait(check=False), "fast9")
+    assert "fast9" in refusal(cluster, "faults/connections", "pairs", env={INTERFACE: "fast9"})
 
 
 def test_port_name_fits_with_long_host_names_and_many_ipv6_addresses(cluster):
@@ -81,7 +81,7 @@ def test_silently_cut_link_times_out(cluster):
 
     break_link(
         cluster.start("faults/death", "broken_link", settings={"LINK_TIMEOUT": 2}),
-        cluster.mpi.folder,
+        cluster.folder,
         cut=lambda: on_both("tc qdisc add dev eth0 root netem loss 100%"),
         mend=lambda: on_both("tc qdisc delete dev eth0 root"),
     )

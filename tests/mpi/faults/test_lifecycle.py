@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .common import LEDGER, assert_refused, endpoints, free_ports, heavy, port_name
+from .common import LEDGER, endpoints, free_ports, heavy, port_name, refusal
 
 TCP_STEPS = {"socket", "bind", "listen", "epoll_create1", "mmap"}
 VERBS_STEPS = {"ibv_get_device_list", "ibv_open_device", "ibv_alloc_pd", "ibv_create_cq", "ibv_create_srq"}
@@ -38,7 +38,7 @@ def test_ragged_finalize_loses_nothing(mpi, runs):
 
 @pytest.mark.parametrize("rounds", [10, heavy(100)])
 def test_two_jobs_connect_and_disconnect_without_growth(mpi, rounds):
-    options = {"ranks": 1, "preload": LEDGER, "timeout": 300}
+    options = {"ranks": 1, "preload": LEDGER}
     server = mpi.start("faults/connections", "serve", rounds, **options)
     client = mpi.start("faults/connections", "connect_again", rounds, port_name(server), **options)
     for result in (client.wait(), server.wait()):
@@ -48,7 +48,7 @@ def test_two_jobs_connect_and_disconnect_without_growth(mpi, rounds):
 
 @pytest.mark.parametrize("rounds", [7, heavy(100)])
 def test_spawning_leaves_no_growth(mpi, rounds):
-    result = mpi.run("faults/connections", "spawn", rounds, ranks=1, preload=LEDGER, timeout=900)
+    result = mpi.run("faults/connections", "spawn", rounds, ranks=1, preload=LEDGER)
     assert len(result.transports) == 1 + rounds and not result.log("warn"), result
 
 
@@ -66,8 +66,8 @@ def test_port_range_is_obeyed(mpi, variable):
 
 def test_too_small_a_port_range_is_named(mpi):
     ports = free_ports(1)
-    result = mpi.run("faults/connections", "pairs", inner=within("MPICH_PORT_RANGE", ports), check=False)
-    assert_refused(result, "PORT_RANGE", str(ports[0]))
+    error = refusal(mpi, "faults/connections", "pairs", inner=within("MPICH_PORT_RANGE", ports))
+    assert f"PORT_RANGE={ports[0]}:{ports[0]}" in error
 
 
 def test_port_name_of_an_ended_job_has_the_wrong_secret(mpi):
@@ -81,8 +81,6 @@ def test_port_name_of_an_ended_job_has_the_wrong_secret(mpi):
     new = mpi.start("faults/connections", "serve_once", **options)
     new_name = port_name(new)
     assert endpoints(new.so_far(), "listens on") == old_listener
-    assert_refused(
-        mpi.run("faults/connections", "connect_once", 1, old_name, ranks=1, check=False, timeout=30)
-    )
+    assert "another process" in refusal(mpi, "faults/connections", "connect_once", 1, old_name, ranks=1)
     mpi.run("faults/connections", "connect_once", 1, new_name, ranks=1)
     new.wait()

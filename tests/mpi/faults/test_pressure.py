@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from .common import LEDGER, assert_refused, heavy, heavy_on
+from .common import LEDGER, heavy, heavy_on, refusal
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -24,13 +24,13 @@ def test_starved_match_and_many_pending_sends(mpi):
 
 @pytest.mark.parametrize(("ranks", "messages", "rounds"), [(4, 500, 4), heavy(12, 2000, 20)])
 def test_flood_leaves_memory_flat(mpi, ranks, messages, rounds):
-    mpi.run("faults/pressure", "flood", messages, rounds, ranks=ranks, preload=LEDGER, timeout=900)
+    mpi.run("faults/pressure", "flood", messages, rounds, ranks=ranks, preload=LEDGER)
 
 
 # The smallest is just above Soft-RoCE's largest message. For the largest, give ci/guest --memory 12.
 @pytest.mark.parametrize("size", [8 * MIB + 1, heavy(2 * GIB + 1), heavy(4 * GIB + 1)])
 def test_large_messages(mpi, size):
-    result = mpi.run("faults/pressure", "large_contiguous,large_strided", size, timeout=1800)
+    result = mpi.run("faults/pressure", "large_contiguous,large_strided", size)
     assert result.total("rdma_bytes") + result.total("streamed_bytes") == 2 * size
 
 
@@ -53,7 +53,7 @@ def test_waiting_ranks_give_way(mpi, count):
 
 @pytest.mark.parametrize("ranks", [8, heavy_on("verbs", 32), heavy_on("tcp", 128), heavy_on("tcp", 256)])
 def test_everyone_to_everyone(mpi, ranks):
-    result = mpi.run("faults/connections", "storm", ranks=ranks, timeout=900)
+    result = mpi.run("faults/connections", "storm", ranks=ranks)
     assert result.total("eager_messages") >= ranks * (ranks - 1) and not result.log("warn"), result
 
 
@@ -62,15 +62,11 @@ def test_soft_descriptor_limit_is_raised(mpi):
 
 
 def test_hard_descriptor_limit_is_named(mpi):
-    result = mpi.run("faults/connections", "storm_with_two_descriptors", 1, ranks=5, check=False)
-    assert_refused(result, "ulimit -n")
+    assert "ulimit -n" in refusal(mpi, "faults/connections", "storm_with_two_descriptors", 1, ranks=5)
 
 
 @pytest.mark.heavy
 def test_64_ranks_with_48_descriptors(mpi):
-    def storm(limits):
-        inner = ["prlimit", f"--nofile={limits}"]
-        return mpi.start("faults/connections", "storm", ranks=64, inner=inner, timeout=900)
-
-    storm("48:").wait()
-    assert_refused(storm("48:48").wait(check=False), "ulimit -n")
+    storm = ("faults/connections", "storm")
+    mpi.run(*storm, ranks=64, inner=["prlimit", "--nofile=48:"])
+    assert "ulimit -n" in refusal(mpi, *storm, ranks=64, inner=["prlimit", "--nofile=48:48"])

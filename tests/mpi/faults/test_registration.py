@@ -7,7 +7,7 @@ import pytest
 
 from harness import built
 
-from .common import LEDGER, assert_refused
+from .common import LEDGER, refusal
 
 # Nothing reports a change to a file, so ferry need not cache these. It must cache the others.
 FILE_BACKED = {
@@ -115,8 +115,8 @@ def test_64_kib_under_auto_gives_one_notice(mpi):
 
 @pytest.mark.verbs
 def test_64_kib_refuses_forced_verbs(mpi):
-    result = mpi.run("faults/buffers", "small_and_large", inner=with_locked_memory(64), check=False)
-    assert_refused(result, "ulimit -l", "64 KiB")
+    error = refusal(mpi, "faults/buffers", "small_and_large", inner=with_locked_memory(64))
+    assert "ulimit -l" in error and "64 KiB" in error
 
 
 @pytest.mark.verbs
