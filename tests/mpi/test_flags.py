@@ -22,7 +22,9 @@ def observe(mpi, flags, spelling="FERRY", **options):
         seen.setdefault(name, []).append(int(value))
     assert seen["connections"] == [RANKS - 1 if "BULK_CONNECT" in flags else 0] * RANKS
     assert seen["closed_early"] == [0 if "BULK_DISCONNECT" in flags else 1]
-    assert sorted(seen["huge_by_kernel"]) == sorted(seen["huge_by_ferry"])
+    # The kernel counts a page only once it has been touched.
+    for touched, mapped in zip(seen["huge_by_kernel"], seen["huge_by_ferry"], strict=True):
+        assert 0 < touched <= mapped or touched == mapped == 0
     return result, seen["huge_by_kernel"]
 
 

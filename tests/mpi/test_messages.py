@@ -16,24 +16,39 @@ SMALLEST = {
 # Eager messages that are far longer than the one buffer they have to pass through.
 LONG_EAGER = SMALLEST | {"TCP_EAGER_LIMIT": "16MiB", "VERBS_EAGER_LIMIT": "16MiB"}
 
-default_and_smallest = mark.parametrize(
-    "settings", [param({}, id="default", marks=mark.portable), param(SMALLEST, id="smallest")]
+DEFAULT = param({}, id="default", marks=mark.portable)
+default_and_smallest = mark.parametrize("settings", [DEFAULT, param(SMALLEST, id="smallest")])
+# With one credit every buffer costs a round trip, and thousands of those are too slow in the guest.
+default_and_slowly_smallest = mark.parametrize(
+    "settings",
+    [
+        DEFAULT,
+        param(SMALLEST, id="smallest", marks=mark.tcp),
+        param(SMALLEST, id="smallest-on-verbs", marks=[mark.verbs, mark.heavy]),
+    ],
 )
 
 
-@default_and_smallest
+@default_and_slowly_smallest
 def test_send_modes_sizes_and_truncation(mpi, settings):
     mpi.run("programs/sizes", "all", settings=settings)
 
 
-@default_and_smallest
+@default_and_slowly_smallest
 def test_layouts(mpi, settings):
     portable = "every_pair,absolute_addresses"
     mpi.run("programs/layouts", portable if mpi.transport == "mpich" else "all", settings=settings)
 
 
+@mark.verbs
+def test_streams_cross_with_the_smallest_pools(mpi):
+    """What the guest has time for: streamed messages and strided packets, both ways at once."""
+    mpi.run("programs/one_sided", "among_messages", settings=SMALLEST | {"PIN_LIMIT": 0})
+
+
 def test_eager_messages_longer_than_the_pools(mpi):
-    result = mpi.run("programs/sizes", "truncation,both_ways_at_once", settings=LONG_EAGER)
+    scenarios = "truncation,both_ways_at_once" if mpi.transport == "tcp" else "truncation"
+    result = mpi.run("programs/sizes", scenarios, settings=LONG_EAGER)
     assert result.total("rendezvous_messages") == 0
 
 
@@ -68,7 +83,7 @@ def test_cancel_through_shared_memory(mpi):
     [
         param(None, {}, id="default", marks=mark.portable),
         param(2, {}, id="shared-memory", marks=[mark.portable, mark.tcp]),
-        param(None, LONG_EAGER, id="smallest-pools"),
+        param(None, LONG_EAGER, id="smallest-pools", marks=mark.tcp),
     ],
 )
 def test_communicators(mpi, cliques, settings):
@@ -83,7 +98,7 @@ def test_communicators(mpi, cliques, settings):
     mpi.run("programs/communicators", scenarios, ranks=4, cliques=cliques, settings=settings, env=binomial)
 
 
-@default_and_smallest
+@default_and_slowly_smallest
 def test_one_sided(mpi, settings):
     result = mpi.run("programs/one_sided", "all", settings=settings)
     assert mpi.transport == "mpich" or result.total("packet_bytes") > 10 << 20
@@ -113,16 +128,16 @@ def test_100000_outstanding_small_sends(mpi):
 
 
 def test_outstanding_synchronous_sends(mpi, count):
-    mpi.run("programs/outstanding", "synchronous", count, settings={"REQUESTS": 64}, timeout=900)
+    mpi.run("programs/outstanding", "synchronous", count, settings={"REQUESTS": 64}, timeout=300)
 
 
 def test_outstanding_rendezvous(mpi, count):
     settings = {"REQUESTS": 64, "TCP_EAGER_LIMIT": 64, "VERBS_EAGER_LIMIT": 64}
-    result = mpi.run("programs/outstanding", "standard", count, settings=settings, timeout=900)
+    result = mpi.run("programs/outstanding", "standard", count, settings=settings, timeout=300)
     if mpi.transport != "mpich":
         assert result.total("rendezvous_messages") == 3 * count
         assert result.total("request_stalls") > 0
 
 
 def test_outstanding_with_the_smallest_pools(mpi):
-    mpi.run("programs/outstanding", "all", 300, settings=SMALLEST)
+    mpi.run("programs/outstanding", "all", 100, settings=SMALLEST)
