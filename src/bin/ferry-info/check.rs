@@ -1,0 +1,202 @@
+//! The check of a node: what would stop a job or slow it down, and what to do about it.
+
+use ferry::config::{Config, PREFIX, Settings, TransportChoice};
+use ferry::memory::{Mapping, huge_page_size, locked_memory_limit};
+use ferry::report::Notices;
+use ferry::transport::verbs::chunk::BUFFER_LEN;
+use ferry::transport::verbs::{Unavailable, Verbs};
+use nix::sys::resource::{Resource, getrlimit};
+use serde::Serialize;
+
+use crate::loopback;
+use crate::node::Node;
+use crate::sockets::{self, Tcp};
+
+/// The kernel's own default for the hard limit. Anything lower is somebody's choice.
+const USUAL_DESCRIPTORS: u64 = 4096;
+const WHERE_LIMITS_ARE_SET: &str = "in /etc/security/limits.conf, and in the batch daemon's unit";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Warning,
+    Failure,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub topic: &'static str,
+    pub level: Level,
+    pub text: String,
+    /// Present unless the level is `Ok`.
+    pub remedy: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Topic(&'static str);
+
+impl Topic {
+    fn ok(self, text: impl ToString) -> Finding {
+        Finding { topic: self.0, level: Level::Ok, text: text.to_string(), remedy: None }
+    }
+
+    fn warning(self, text: impl ToString, remedy: impl ToString) -> Finding {
+        Finding { level: Level::Warning, remedy: Some(remedy.to_string()), ..self.ok(text) }
+    }
+
+    fn failure(self, text: impl ToString, remedy: impl ToString) -> Finding {
+        Finding { level: Level::Failure, ..self.warning(text, remedy) }
+    }
+}
+
+pub fn settings(config: &Config) -> Vec<Finding> {
+    let topic = Topic("settings");
+    let errors = config.entries.iter().filter_map(|entry| entry.error.as_ref());
+    let errors = errors.map(|error| topic.failure(error, "correct it or unset it: MPI_Init stops at it"));
+    let warnings = config.warnings.iter().map(|text| topic.warning(text, "correct the name or unset it"));
+    let other_netmod = sockets::variable(&["MPIR_CVAR_NEMESIS_NETMOD"])
+        .filter(|(_, netmod)| !["", "ferry", "mxm"].contains(&netmod.to_ascii_lowercase().as_str()))
+        .map(|(name, netmod)| topic.warning(format!("{name}={netmod:?} does not select ferry"), "unset it"));
+    errors.chain(warnings).chain(other_netmod).collect()
+}
+
+pub fn node(node: &Node) -> Vec<Finding> {
+    let (transport, port) = transport(node);
+    let uses_verbs = port.is_some();
+    vec![
+        transport,
+        listener(&node.tcp),
+        // A low limit may be the very reason that the chosen port did not open.
+        locked_memory(&node.settings, node.rdma.chosen.is_some()),
+        descriptors(),
+        huge_pages(&node.settings),
+        registration_cache(&node.settings, uses_verbs),
+        transfer(node, port),
+    ]
+}
+
+/// Opens the port as a rank would, and returns its name if that works.
+fn transport(Node { settings, place, .. }: &Node) -> (Finding, Option<String>) {
+    let topic = Topic("transport");
+    if settings.transport == TransportChoice::Tcp {
+        return (topic.ok(format!("TCP, as {PREFIX}TRANSPORT asks")), None);
+    }
+    let why = match Verbs::open(settings, place, &mut Notices::default()) {
+        Ok(verbs) => return (topic.ok(format!("verbs on {}", verbs.port.name())), Some(verbs.port.name())),
+        Err(why) => why,
+    };
+    let repair = match why {
+        Unavailable::NoDevice => "load the card's driver, or pass /dev/infiniband to the container",
+        Unavailable::NoProvider => "install ibverbs-providers, and run modprobe ib_uverbs",
+        Unavailable::NoPort(_) => "bring a port up, or change the setting that rules it out",
+        Unavailable::Setup { .. } => "check ulimit -l and the kernel's log",
+    };
+    let remedy = format!("{repair}; or set {PREFIX}TRANSPORT=tcp");
+    let finding = if settings.transport == TransportChoice::Verbs {
+        topic.failure(format!("verbs is required, but {why}"), remedy)
+    } else if matches!(why, Unavailable::NoDevice) && !settings.devices.names_devices() {
+        topic.ok(format!("TCP, as {why}"))
+    } else {
+        topic.warning(format!("TCP instead of verbs, as {why}"), remedy)
+    };
+    (finding, None)
+}
+
+fn listener(tcp: &Tcp) -> Finding {
+    let topic = Topic("listener");
+    if let Some(error) = &tcp.error {
+        return topic
+            .failure(error, "correct the variable or unset it: verbs connections start over TCP too");
+    }
+    let addresses: Vec<_> = tcp.offered.iter().map(ToString::to_string).collect();
+    let room = |(low, high)| format!(", with ports for {} ranks on this node", high - low + 1);
+    topic.ok(format!("peers call {}{}", addresses.join(" or "), tcp.ports.map(room).unwrap_or_default()))
+}
+
+fn pool_bytes(settings: &Settings) -> usize {
+    (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN
+}
+
+fn locked_memory(settings: &Settings, has_port: bool) -> Finding {
+    let topic = Topic("locked memory");
+    let Some(limit) = locked_memory_limit() else { return topic.ok("unlimited") };
+    let (kib, pools) = (limit >> 10, pool_bytes(settings));
+    let remedy = format!("raise ulimit -l to unlimited: memlock {WHERE_LIMITS_ARE_SET} (LimitMEMLOCK)");
+    if !has_port {
+        topic.ok(format!("{kib} KiB, and TCP needs none"))
+    } else if limit < pools {
+        topic.warning(format!("{kib} KiB, less than the {} KiB that the pools want", pools >> 10), remedy)
+    } else if limit < settings.pin_limit {
+        topic.warning(format!("{kib} KiB, so large messages are registered in small pieces"), remedy)
+    } else {
+        topic.ok(format!("{kib} KiB"))
+    }
+}
+
+/// Only the hard limit counts: ferry raises the soft one when it runs out.
+fn descriptors() -> Finding {
+    let topic = Topic("descriptors");
+    let (_, limit) = getrlimit(Resource::RLIMIT_NOFILE).expect("every process has this limit");
+    let text = format!("at most {limit}, and a rank needs one for each peer that it talks to");
+    if limit >= USUAL_DESCRIPTORS {
+        return topic.ok(text);
+    }
+    topic.warning(text, format!("raise the hard ulimit -n: nofile {WHERE_LIMITS_ARE_SET} (LimitNOFILE)"))
+}
+
+fn huge_pages(settings: &Settings) -> Finding {
+    let topic = Topic("huge pages");
+    let pools = pool_bytes(settings);
+    let are_free = Mapping::new(pools, true).is_ok_and(|trial| trial.huge_bytes() > 0);
+    match (settings.hugepage, are_free) {
+        (true, true) => topic.ok("asked for, and enough are free for one rank"),
+        (false, true) => topic.ok(format!("not asked for; {PREFIX}HUGEPAGE=on would get them")),
+        (false, false) => topic.ok("not asked for, and too few are free"),
+        (true, false) => topic.warning(
+            "asked for, but too few are free, so the pools use ordinary pages",
+            match huge_page_size() {
+                Some(size) => format!("raise vm.nr_hugepages by {} for each rank", pools.div_ceil(size) + 1),
+                None => format!("this kernel has no huge pages for vm.nr_hugepages: unset {PREFIX}HUGEPAGE"),
+            },
+        ),
+    }
+}
+
+fn registration_cache(settings: &Settings, uses_verbs: bool) -> Finding {
+    let topic = Topic("registration cache");
+    if !uses_verbs {
+        return topic.ok("TCP needs none");
+    } else if settings.cache_entries == 0 {
+        return topic.ok(format!("off, as {PREFIX}CACHE_ENTRIES asks"));
+    }
+    match Verbs::cache_watch() {
+        Ok(_) => topic.ok("on: a trial unmap was noticed"),
+        Err(why) => topic.warning(
+            format!("off, so each large message is registered anew: {why}"),
+            "use Linux 5.13 or newer, and allow userfaultfd in the container's seccomp profile",
+        ),
+    }
+}
+
+fn transfer(node: &Node, port: Option<String>) -> Finding {
+    let topic = Topic("loopback");
+    let (transport, path, remedy) = match port {
+        Some(port) => (
+            TransportChoice::Verbs,
+            port,
+            format!("check the port's address and the kernel's log, or leave it out of {PREFIX}DEVICES"),
+        ),
+        None => (TransportChoice::Tcp, "TCP".into(), "check that lo is up, and the firewall".into()),
+    };
+    match loopback::run(&Settings { transport, ..node.settings.clone() }, &node.place) {
+        Ok(sent) => topic.ok(format!(
+            "{} eager and {} rendezvous messages arrived intact over {path}: {} bytes, {} by RDMA",
+            sent.eager_messages,
+            sent.rendezvous_messages,
+            sent.eager_bytes + sent.streamed_bytes + sent.rdma_bytes,
+            sent.rdma_bytes
+        )),
+        Err(why) => topic.failure(format!("messages do not arrive over {path}: {why}"), remedy),
+    }
+}

@@ -1,0 +1,90 @@
+//! What a rank would find on this node, and what it would choose.
+
+use ferry::config::{Config, Entry, Origin, PREFIX, Settings, TransportChoice};
+use ferry::transport::Place;
+use ferry::transport::verbs::port::{self, Port};
+use serde::Serialize;
+
+use crate::sockets::Tcp;
+
+pub struct Node {
+    /// With the default in place of any value that is not valid.
+    pub settings: Settings,
+    pub place: Place,
+    pub rdma: Rdma,
+    pub tcp: Tcp,
+}
+
+impl Node {
+    pub fn survey(config: &Config, local_rank: usize) -> Self {
+        let mut forgiven = config.clone();
+        forgiven.entries.iter_mut().for_each(|entry| entry.error = None);
+        let settings = forgiven.settings().expect("no error is left");
+        let place = Place::here(local_rank);
+        Self { rdma: Rdma::survey(&settings, &place), tcp: Tcp::survey(), settings, place }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Rdma {
+    /// As `DEVICE:PORT`.
+    pub chosen: Option<String>,
+    pub ports: Vec<Candidate>,
+}
+
+#[derive(Serialize)]
+pub struct Candidate {
+    #[serde(flatten)]
+    pub port: Port,
+    /// Why, unless it is the chosen one.
+    pub passed_over: Option<String>,
+}
+
+impl Rdma {
+    fn survey(settings: &Settings, place: &Place) -> Self {
+        let ports = port::survey();
+        let verdicts = match settings.transport {
+            TransportChoice::Tcp => vec![Some(format!("{PREFIX}TRANSPORT is tcp")); ports.len()],
+            _ => port::choose(&ports, settings, place),
+        };
+        let ports: Vec<_> = ports
+            .into_iter()
+            .zip(verdicts)
+            .map(|(port, passed_over)| Candidate { port, passed_over })
+            .collect();
+        Self { chosen: ports.iter().find(|it| it.passed_over.is_none()).map(|it| it.port.name()), ports }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Setting {
+    pub name: &'static str,
+    /// As it was typed, if it is not valid.
+    pub value: String,
+    pub is_valid: bool,
+    pub default: &'static str,
+    /// `default`, or the variable that set it.
+    pub origin: String,
+    pub allowed: String,
+    pub aliases: Vec<&'static str>,
+    pub help: &'static str,
+}
+
+impl From<&Entry> for Setting {
+    fn from(Entry { spec, origin, value, error }: &Entry) -> Self {
+        Self {
+            name: spec.name,
+            value: error.as_ref().map_or_else(|| spec.kind.show(value), |error| error.value.clone()),
+            is_valid: error.is_none(),
+            default: spec.default,
+            origin: match origin {
+                Origin::Default => "default".into(),
+                Origin::Variable(name) => name.clone(),
+                Origin::MpiT => "MPI_T".into(),
+            },
+            allowed: spec.kind.to_string(),
+            aliases: spec.aliases.iter().map(|alias| alias.name()).collect(),
+            help: spec.help,
+        }
+    }
+}
