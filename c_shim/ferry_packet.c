@@ -73,7 +73,7 @@ static int follow_up(MPIDI_VC_t * vc, MPIR_Request * request, FerryCopy outcome,
         return enqueue(vc, request, header, NULL, 0, data);
     if (outcome == FERRY_COPY_SENT)
         return ferry_packet_sent(request, true);
-    ferry_hold(request);
+    ferry_hold(&ferry_held_packets, request);
     return MPI_SUCCESS;
 }
 

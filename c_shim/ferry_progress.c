@@ -5,7 +5,7 @@
 /* Until a rank has a peer it only listens, and shared memory should not pay for that at every spin. */
 #define QUIET_POLL_INTERVAL 32
 
-MPIR_Request *ferry_held;
+MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
 static bool is_in_packet_handler;
@@ -56,14 +56,20 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
     return ferry_stopped();
 }
 
+static MPIR_Request *take_held(MPIR_Request ** list)
+{
+    MPIR_Request *request = *list;
+    *list = ferry_request(request)->next_held;
+    return request;
+}
+
 static int complete_held(void)
 {
     int error = MPI_SUCCESS;
-    while (ferry_held && !error) {
-        MPIR_Request *request = ferry_held;
-        ferry_held = ferry_request(request)->next_held;
-        error = ferry_request(request)->packet_vc ? ferry_packet_sent(request, true) : MPID_Request_complete(request);
-    }
+    while (ferry_held_sends && !error)
+        error = MPID_Request_complete(take_held(&ferry_held_sends));
+    while (ferry_held_packets && !error)
+        error = ferry_packet_sent(take_held(&ferry_held_packets), true);
     return error;
 }
 

@@ -7,7 +7,6 @@
 
 /* Point-to-point messages use a communicator's context id, and collectives the next one. */
 #define CONTEXTS_PER_COMM 2
-#define NO_TAG (FERRY_ANY - 1)
 
 /* What a communicator's netmod_priv points to, once it is known. */
 static char has_ferry_peers, has_none;
@@ -46,13 +45,16 @@ int ferry_comm_destroyed(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 /* Agreement and shrinking must still work on a revoked communicator. */
 void MPID_nem_ferry_revoke(MPIR_Comm * comm)
 {
-    ferry_revoke(comm->recvcontext_id, NO_TAG, NO_TAG);
-    ferry_revoke(comm->recvcontext_id + 1, MPIR_AGREE_TAG, MPIR_SHRINK_TAG);
+    int32_t spared[] = { MPIR_AGREE_TAG, MPIR_AGREE_TAG | MPIR_TAG_COLL_BIT,
+        MPIR_SHRINK_TAG, MPIR_SHRINK_TAG | MPIR_TAG_COLL_BIT
+    };
+    ferry_revoke(comm->recvcontext_id, spared, 0);
+    ferry_revoke(comm->recvcontext_id + 1, spared, sizeof spared / sizeof *spared);
     if (comm->node_roots_comm)
         MPID_nem_ferry_revoke(comm->node_roots_comm);
 }
 
-static inline FerryEnvelope pattern_of(const MPIR_Request * request)
+FERRY_INLINE FerryEnvelope pattern_of(const MPIR_Request * request)
 {
     return ferry_envelope(request->dev.match.parts.rank, request->dev.match.parts.tag,
                           request->dev.match.parts.context_id);
@@ -120,7 +122,7 @@ int ferry_receive_failed(MPIR_Request * request, int source)
                           ferry_mpi_error(MPIX_ERR_PROC_FAILED, "a receive failed, as its sender has"));
 }
 
-static inline FerryBuffer lend(MPIR_Request * request)
+FERRY_INLINE FerryBuffer lend(MPIR_Request * request)
 {
     FerryBuffer buffer = ferry_lend_buffer(request);
     ferry_request(request)->capacity = buffer.len;
@@ -140,18 +142,24 @@ static int finish_posting(MPIR_Request * request, FerryFound found, const FerryS
     return is_stopped ? ferry_complete(request, ferry_stopped()) : ferry_receive_failed(request, source);
 }
 
-int ferry_recv_posted(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+static __attribute__((noinline)) int post(MPIR_Request * request)
 {
     FerryStatus status;
-    FerryFound found = ferry_receive(pattern_of(request), lend(request), request, &status);
-    return found == FERRY_FOUND_NO && !MPIDI_Failed_vc_count ? MPI_SUCCESS : finish_posting(request, found, &status);
+    return finish_posting(request, ferry_receive(pattern_of(request), lend(request), request, &status), &status);
+}
+
+int ferry_recv_posted(MPIDI_VC_t * vc, MPIR_Request * request)
+{
+    FerryEnvelope pattern = { request->dev.match.parts.rank, request->dev.match.parts.tag, request->dev.match.parts.context_id };
+    bool is_plain = HANDLE_IS_BUILTIN(request->dev.datatype) && request->dev.user_buf && !ferry_vc(vc)->loss;
+    return is_plain && ferry_try_receive(pattern, lend(request), request) ? MPI_SUCCESS : post(request);
 }
 
 void ferry_wildcard_posted(MPIR_Request * request)
 {
     ferry_request(request)->is_claimed = false;
     if (uses_ferry(request->comm))
-        ferry_recv_posted(NULL, request);
+        post(request);
 }
 
 void ferry_claim(void *request)

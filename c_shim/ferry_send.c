@@ -7,7 +7,7 @@
     const void *buf, MPI_Aint count, MPI_Datatype datatype, int rank, int tag, MPIR_Comm *comm, int context_offset
 #define SEND_ARGUMENTS buf, count, datatype, rank, tag, comm, context_offset
 
-static inline MPIR_Request *new_request(SEND_PARAMETERS)
+FERRY_INLINE MPIR_Request *new_request(SEND_PARAMETERS)
 {
     MPIR_Request *request;
     MPIDI_Request_create_sreq(request, unused, unused);
@@ -26,7 +26,7 @@ int ferry_sent(MPIR_Request * request, bool is_ok)
 }
 
 /* As in CH3, a failure shows in the request's status and not in the call that starts it. */
-static int start(MPIDI_VC_t * vc, MPIR_Request * request, bool is_sync)
+static __attribute__((noinline)) int start(MPIDI_VC_t * vc, MPIR_Request * request, bool is_sync)
 {
     FerryBuffer data = ferry_lend_buffer(request);
     ferry_hold_datatype(request);
@@ -37,41 +37,33 @@ static int start(MPIDI_VC_t * vc, MPIR_Request * request, bool is_sync)
     return error ? ferry_complete(request, error) : MPI_SUCCESS;
 }
 
-static inline FerryCopied try_send(MPIDI_VC_t * vc, FerryBuffer data, int tag, MPIR_Comm * comm,
-                                   int context_offset, FerryUrgency urgency)
-{
-    FerryEnvelope envelope = { comm->rank, tag, comm->context_id + context_offset };
-    if (ferry_vc(vc)->peer == FERRY_NO_PEER || (!data.start && data.len))
-        return (FerryCopied) {.outcome = FERRY_COPY_REFUSED };
-    return ferry_try_send(ferry_vc(vc)->peer, envelope, data, urgency);
-}
-
 int ferry_blocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** request)
 {
+    FerryEnvelope envelope = { comm->rank, tag, comm->context_id + context_offset };
     FerryBuffer data = ferry_locate(buf, count, datatype);
-    if (try_send(vc, data, tag, comm, context_offset, FERRY_URGENCY_BLOCKING).outcome != FERRY_COPY_REFUSED) {
-        *request = NULL;
+    *request = NULL;
+    if (ferry_try_send(ferry_vc(vc)->peer, envelope, data, FERRY_URGENCY_BLOCKING).outcome != FERRY_COPY_REFUSED)
         return MPI_SUCCESS;
-    }
     *request = new_request(SEND_ARGUMENTS);
     return start(vc, *request, false);
 }
 
+/* Even a finished send needs a request of its own, since it can still be cancelled. */
+__attribute__((flatten))
 int ferry_nonblocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** result)
 {
-    FerryBuffer data = ferry_locate(buf, count, datatype);
-    FerryCopied copied = try_send(vc, data, tag, comm, context_offset, FERRY_URGENCY_NONBLOCKING);
-    /* Even a finished send needs a request of its own, since it can still be cancelled. */
     MPIR_Request *request = *result = new_request(SEND_ARGUMENTS);
+    FerryEnvelope envelope = { comm->rank, tag, request->dev.match.parts.context_id };
+    FerryBuffer data = ferry_locate(buf, count, datatype);
+    FerryCopied copied = ferry_try_send(ferry_vc(vc)->peer, envelope, data, FERRY_URGENCY_NONBLOCKING);
     ferry_request(request)->id = copied.id;
-    if (copied.outcome == FERRY_COPY_REFUSED)
-        return start(vc, request, false);
     if (copied.outcome == FERRY_COPY_HELD) {
-        ferry_request(request)->packet_vc = NULL;
-        ferry_hold(request);
-    } else {
+        ferry_hold(&ferry_held_sends, request);
+    } else if (copied.outcome == FERRY_COPY_SENT) {
         MPIR_cc_set(&request->cc, 0);
         MPIR_Object_set_ref(request, 1);
+    } else {
+        return start(vc, request, false);
     }
     return MPI_SUCCESS;
 }

@@ -13,6 +13,8 @@
 
 #pragma GCC visibility push(hidden)
 
+#define FERRY_INLINE static inline __attribute__((always_inline))
+
 /* Ferry's part of a VC. */
 typedef struct {
     uint32_t peer;              /* FERRY_NO_PEER until it is contacted, and once it has closed or failed */
@@ -44,7 +46,7 @@ typedef struct {
     bool is_claimed;            /* a wildcard receive that ferry is taking out of CH3's list */
     uint32_t id;                /* of a send */
     MPIR_Request *next_held;
-    MPIDI_VC_t *packet_vc;      /* null unless it is a packet's */
+    MPIDI_VC_t *packet_vc;
     ferry_cursor_t cursor;
     union {
         MPIDI_CH3_Pkt_t header; /* of a packet */
@@ -58,26 +60,25 @@ typedef struct {
 _Static_assert(sizeof(ferry_vc_t) <= MPIDI_NEM_VC_NETMOD_AREA_LEN, "ferry's part must fit in a VC");
 _Static_assert(sizeof(ferry_request_t) <= MPIDI_NEM_REQ_NETMOD_AREA_LEN, "ferry's part must fit in a request");
 
-static inline ferry_vc_t *ferry_vc(MPIDI_VC_t * vc)
+FERRY_INLINE ferry_vc_t *ferry_vc(MPIDI_VC_t * vc)
 {
     return (void *) vc->ch.netmod_area.padding;
 }
 
-static inline ferry_request_t *ferry_request(MPIR_Request * request)
+FERRY_INLINE ferry_request_t *ferry_request(MPIR_Request * request)
 {
     return (void *) request->ch.netmod_area.padding;
 }
 
-static inline MPIDI_VC_t *ferry_vc_of(const MPIR_Comm * comm, int rank)
+FERRY_INLINE MPIDI_VC_t *ferry_vc_of(const MPIR_Comm * comm, int rank)
 {
     return comm->dev.vcrt->vcr_table[rank];
 }
 
-static inline FerryEnvelope ferry_envelope(int source, int tag, int context)
+FERRY_INLINE FerryEnvelope ferry_envelope(int source, int tag, int context)
 {
-    return (FerryEnvelope) {.source = source == MPI_ANY_SOURCE ? FERRY_ANY : source,
-        .tag = tag == MPI_ANY_TAG ? FERRY_ANY : tag,.context = (uint16_t) context
-    };
+    _Static_assert(MPI_ANY_TAG == FERRY_ANY, "tags are passed as they are");
+    return (FerryEnvelope) { source == MPI_ANY_SOURCE ? FERRY_ANY : source, tag, context };
 }
 
 /* ferry_netmod.c */
@@ -108,13 +109,13 @@ int ferry_lost(MPIDI_VC_t * vc, const char *cause);
 
 /* ferry_progress.c */
 int ferry_progress(int is_blocking);
-extern MPIR_Request *ferry_held;
+extern MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
 /* A merged message's request stays open until the next poll sends it, so that waiting for it does. */
-static inline void ferry_hold(MPIR_Request * request)
+FERRY_INLINE void ferry_hold(MPIR_Request ** list, MPIR_Request * request)
 {
-    ferry_request(request)->next_held = ferry_held;
-    ferry_held = request;
+    ferry_request(request)->next_held = *list;
+    *list = request;
 }
 
 /* ferry_datatype.c */
@@ -124,7 +125,7 @@ void ferry_pack(void *request, void *into, size_t len);
 void ferry_unpack(void *request, const void *from, size_t len);
 
 /* Where a buffer's bytes are. The start is null if they are scattered. */
-static inline FerryBuffer ferry_locate(const void *buffer, MPI_Aint count, MPI_Datatype datatype)
+FERRY_INLINE FerryBuffer ferry_locate(const void *buffer, MPI_Aint count, MPI_Datatype datatype)
 {
     int is_contiguous;
     intptr_t size;
@@ -135,21 +136,21 @@ static inline FerryBuffer ferry_locate(const void *buffer, MPI_Aint count, MPI_D
 }
 
 /* Makes a request's buffer ready for ferry, which ferry_return_buffer undoes. */
-static inline FerryBuffer ferry_lend_buffer(MPIR_Request * request)
+FERRY_INLINE FerryBuffer ferry_lend_buffer(MPIR_Request * request)
 {
     FerryBuffer buffer = ferry_locate(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
     ferry_request(request)->is_scattered = false;
     return buffer.start || !buffer.len ? buffer : ferry_scatter(request, 0, buffer.len);
 }
 
-static inline void ferry_return_buffer(MPIR_Request * request)
+FERRY_INLINE void ferry_return_buffer(MPIR_Request * request)
 {
     if (ferry_request(request)->is_scattered)
         ferry_free_cursor(&ferry_request(request)->cursor);
 }
 
 /* The user may free a datatype while a request still needs it. */
-static inline void ferry_hold_datatype(MPIR_Request * request)
+FERRY_INLINE void ferry_hold_datatype(MPIR_Request * request)
 {
     if (!HANDLE_IS_BUILTIN(request->dev.datatype)) {
         MPIR_Datatype_get_ptr(request->dev.datatype, request->dev.datatype_ptr);
@@ -158,7 +159,7 @@ static inline void ferry_hold_datatype(MPIR_Request * request)
 }
 
 /* Completes a request that ferry has finished with. */
-static inline int ferry_complete(MPIR_Request * request, int error)
+FERRY_INLINE int ferry_complete(MPIR_Request * request, int error)
 {
     ferry_return_buffer(request);
     if (error)

@@ -1,14 +1,14 @@
 //! Tells a burst of small sends, which gains from sharing a packet, from a lone one, which must leave at once.
 
-/// How much a sender minds a short wait.
+/// How much a sender minds a short wait. Each is the number of sends in a burst that leave one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
     /// Never held.
-    Now,
+    Now = 0x7fff_ffff,
     /// The caller will not poll afterwards, so what is held waits for a timer.
-    Blocking,
+    Blocking = 8,
     /// The caller waits on a request, and that sends what is held.
-    Nonblocking,
+    Nonblocking = 3,
 }
 
 /// A burst is a run of sends to one peer, with no poll between them, that come faster than they can leave
@@ -16,9 +16,9 @@ pub enum Urgency {
 #[derive(Default)]
 pub struct Burst {
     poll: u64,
-    length: u32,
+    length: u64,
     last_send: u64,
-    /// The quickest flush in this burst.
+    /// The quickest flush in this burst. While none has been timed, nothing is held.
     flush_cost: u64,
 }
 
@@ -26,14 +26,10 @@ impl Burst {
     /// Counts a send, and says whether to hold it. If not, flush it and call [`Self::flushed`].
     #[inline]
     pub fn holds(&mut self, urgency: Urgency, poll: u64, now: u64) -> bool {
-        let continues = poll == self.poll && now.wrapping_sub(self.last_send) / 2 <= self.flush_cost;
-        self.length = if continues { self.length.saturating_add(1) } else { 1 };
+        let continues = poll == self.poll && now.wrapping_sub(self.last_send) / 2 < self.flush_cost;
+        self.length = if continues { self.length + 1 } else { 1 };
         (self.poll, self.last_send) = (poll, now);
-        match urgency {
-            Urgency::Now => false,
-            Urgency::Blocking => self.length > 8,
-            Urgency::Nonblocking => self.length > 3,
-        }
+        self.length > urgency as u64
     }
 
     #[inline]

@@ -1,10 +1,9 @@
 //! The life of a connection: opening, closing, and failing.
 
-use super::frame::HEADER_LEN;
 use super::peer::{Peer, State};
 use super::{ANY, Endpoint, Engine, Event, Host, Identity};
 use crate::card::Card;
-use crate::transport::{Answer, Caller, Knock, MAX_RESERVATION, PeerId, Transport};
+use crate::transport::{Answer, Caller, Knock, PeerId, Transport};
 
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Starts to connect. Sends to the new peer wait in order until that is done.
@@ -33,11 +32,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
     }
 
     pub(super) fn opened(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id.index()];
-        let largest = self.transport.eager_limit(id).map(|limit| limit.min(MAX_RESERVATION - HEADER_LEN));
-        peer.copy_bound = largest.map_or(0, |largest| largest + 1);
-        self.events.extend(peer.endpoint.map(|endpoint| Event::Opened { endpoint }));
-        self.is_stirred = true;
+        self.events.extend(self.peers[id.index()].endpoint.map(|endpoint| Event::Opened { endpoint }));
+        self.add_to_backlog(id);
     }
 
     /// Sends what is queued, and then reports [`Event::Closed`]. Both ends must have agreed to close.
@@ -49,7 +45,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         }
     }
 
-    /// Called when a closing peer's output has all been committed. False if the close must wait.
+    /// Called when a closing peer's output has all been appended. False if the close must wait.
     pub(super) fn finish_close(&mut self, id: PeerId) -> bool {
         let peer = &self.peers[id.index()];
         let is_done = peer.transfers == 0 && peer.waiting.is_empty() && self.transport.drain(id);

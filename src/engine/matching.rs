@@ -15,7 +15,8 @@ const ANY_TAG: u64 = 0xffff_ffff;
 impl Key {
     #[inline]
     pub fn new(envelope: Envelope, ignored_tag_bits: i32) -> Self {
-        let tag = if envelope.tag == ANY { ANY } else { envelope.tag & !ignored_tag_bits };
+        // The shift gives all ones for a wildcard, and none for a tag.
+        let tag = envelope.tag & !ignored_tag_bits | envelope.tag >> 31;
         Self(u64::from(envelope.source as u32) << 32 | u64::from(tag as u32))
     }
 
@@ -25,6 +26,11 @@ impl Key {
 
     pub fn tag(self) -> i32 {
         self.0 as i32
+    }
+
+    #[inline]
+    fn has_wildcard(self) -> bool {
+        self.0 & (1 << 63 | 1 << 31) != 0
     }
 
     #[inline]
@@ -94,19 +100,26 @@ pub struct Queues {
     posted: Queue<(u64, Receive)>,
     unexpected: Queue<Message>,
     postings: u64,
-    /// The kinds of wildcard posted since the queue was last empty, which are all that a search must try.
+    /// The kinds of wildcard ever posted here, which are all that a search must try.
     wildcards: u64,
     communicators: u32,
     /// Set once the context is revoked: the tags that may still pass.
-    pub spared_tags: Option<[i32; 2]>,
+    pub spared_tags: Option<Box<[i32]>>,
 }
 
 impl Queues {
     #[inline(always)]
     pub fn post(&mut self, pattern: Key, receive: Receive) {
-        self.wildcards = pattern.wildcards() | if self.posted.len() == 0 { 0 } else { self.wildcards };
+        if pattern.has_wildcard() {
+            self.note_wildcard(pattern);
+        }
         self.postings += 1;
         self.posted.push(pattern.0, (self.postings, receive));
+    }
+
+    #[cold]
+    fn note_wildcard(&mut self, pattern: Key) {
+        self.wildcards |= pattern.wildcards();
     }
 
     /// Takes the receive that a message matches, with the pattern that it was posted under.
@@ -150,15 +163,14 @@ impl Queues {
         self.unexpected.push(key.0, message);
     }
 
-    /// The oldest message that a pattern accepts.
     #[inline(always)]
-    pub fn find_message(&mut self, pattern: Key) -> Option<Place> {
-        self.unexpected.oldest()?;
-        self.search_messages(pattern)
+    pub fn has_messages(&self) -> bool {
+        self.unexpected.oldest().is_some()
     }
 
-    fn search_messages(&mut self, pattern: Key) -> Option<Place> {
-        if pattern.wildcards() == 0 {
+    /// The oldest message that a pattern accepts.
+    pub fn find_message(&mut self, pattern: Key) -> Option<Place> {
+        if !pattern.has_wildcard() {
             return self.unexpected.find(pattern.0, |_| true);
         }
         self.unexpected.places().find(|&place| pattern.accepts(self.unexpected.get(place).0))
@@ -200,11 +212,15 @@ pub struct Contexts(Vec<Option<Box<Queues>>>);
 impl Contexts {
     #[inline(always)]
     pub fn get(&mut self, context: u16) -> &mut Queues {
-        let index = usize::from(context);
-        if self.0.get(index).is_none_or(Option::is_none) {
-            self.create(index);
+        if self.find(context).is_none() {
+            self.create(context.into());
         }
-        self.0[index].as_mut().expect("just created")
+        self.find(context).expect("just created")
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, context: u16) -> Option<&mut Queues> {
+        self.0.get_mut(usize::from(context))?.as_deref_mut()
     }
 
     #[cold]

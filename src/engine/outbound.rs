@@ -4,7 +4,7 @@ use super::frame::{BadFrame, Frame, HEADER_LEN};
 use super::peer::State;
 use super::{Engine, Envelope, Event, Host, Request};
 use crate::memory::Buffer;
-use crate::transport::{PeerId, Remote, Transport};
+use crate::transport::{MAX_APPEND, PeerId, Remote, Transport};
 
 /// The most of a large message that goes out before other traffic gets a turn.
 const MAX_DATA_FRAME: usize = 4 << 20;
@@ -78,6 +78,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         if peer.is_over() {
             return self.fail_outgoing(item);
         }
+        peer.copy_bound = 0;
         self.outgoing.push(&mut peer.outbox, item);
         self.add_to_backlog(to);
     }
@@ -85,12 +86,13 @@ impl<T: Transport, H: Host> Engine<T, H> {
     pub(super) fn reply(&mut self, to: PeerId, frame: Frame) {
         let peer = &mut self.peers[to.index()];
         if !peer.is_over() {
+            peer.copy_bound = 0;
             self.outgoing.push(&mut peer.replies, Outgoing::Control(frame));
             self.add_to_backlog(to);
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn add_to_backlog(&mut self, id: PeerId) {
         self.is_stirred = true;
         if !std::mem::replace(&mut self.peers[id.index()].is_backlogged, true) {
@@ -132,17 +134,21 @@ impl<T: Transport, H: Host> Engine<T, H> {
         let Some(eager_limit) = self.transport.eager_limit(id) else { return false };
         while self.send_payload(id, has_host) && self.start_frame(id, eager_limit) {}
         let is_flushed = self.transport.flush(id);
-        let peer = &self.peers[id.index()];
-        is_flushed && !peer.has_output() && (peer.state == State::Live || has_host && self.finish_close(id))
+        let peer = &mut self.peers[id.index()];
+        if peer.has_output() {
+            return false;
+        }
+        peer.copy_bound = eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
+        is_flushed && (peer.state == State::Live || has_host && self.finish_close(id))
     }
 
-    /// Commits the next header. False if there is none, or no room for it.
+    /// Appends the next header. False if there is none, or no room for it.
     fn start_frame(&mut self, to: PeerId, eager_limit: usize) -> bool {
         let peer = &mut self.peers[to.index()];
         if !peer.has_output() {
             return false;
         }
-        let Some(room) = self.transport.reserve(to, HEADER_LEN) else { return false };
+        let Some(room) = self.transport.append(to, HEADER_LEN, HEADER_LEN) else { return false };
         let item = self.outgoing.pop(&mut peer.replies).or_else(|| self.outgoing.pop(&mut peer.outbox));
         let frame;
         (frame, peer.sending) = match item.expect("the peer has output") {
@@ -170,12 +176,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 (Frame::Data { slot, size: data.len() }, Some(Sending { data, then }))
             }
         };
-        room[..HEADER_LEN].copy_from_slice(&frame.encode());
-        self.transport.commit(to, HEADER_LEN);
+        room.copy_from_slice(&frame.encode());
         true
     }
 
-    /// Commits the current frame's payload. False if some is left.
+    /// Appends the current frame's payload. False if some is left.
     fn send_payload(&mut self, to: PeerId, has_host: bool) -> bool {
         let peer = &mut self.peers[to.index()];
         let Some(Sending { data, then }) = &mut peer.sending else { return true };
@@ -185,15 +190,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 Some(len) => drop(data.split_off_front(len)),
                 None if data.address().is_none() && !has_host => return false,
                 None => {
-                    let Some(room) = self.transport.reserve(to, 1) else { return false };
-                    let part = data.split_off_front(room.len());
-                    match part.bytes() {
-                        Some(bytes) => room[..bytes.len()].copy_from_slice(bytes),
-                        None => {
-                            self.host.pack(then.request().expect("see send_packet"), &mut room[..part.len()])
-                        }
+                    let Some(room) = self.transport.append(to, 1, data.len()) else { return false };
+                    match data.split_off_front(room.len()).bytes() {
+                        Some(bytes) => room.copy_from_slice(bytes),
+                        None => self.host.pack(then.request().expect("see send_packet"), room),
                     }
-                    self.transport.commit(to, part.len());
                 }
             }
             self.was_busy = true;

@@ -25,7 +25,8 @@ pub struct Peer {
     pub state: State,
 
     pub next_id: u32,
-    /// One more than the largest message that may skip the queue: 0 unless the connection is open.
+    /// One more than the largest message that may skip the queue: 0 unless the connection is open and the
+    /// queue is empty.
     pub copy_bound: usize,
     pub burst: Burst,
     /// Answers to the peer. They go first, between whole frames, so that its transfers never wait for ours.

@@ -35,26 +35,26 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.contexts.detach(context);
     }
 
-    /// Posts a receive. It has finished, and gets no event, if this returns its status.
+    /// The fast path of a receive: posts it if no message could be waiting. If not, use [`Self::post`].
     #[inline(always)]
+    pub fn try_post(&mut self, pattern: Envelope, receive: Receive) -> bool {
+        let key = self.key(pattern);
+        let queues = self.contexts.find(pattern.context).filter(|queues| !queues.has_messages());
+        queues.map(|queues| queues.post(key, receive)).is_some()
+    }
+
+    /// Posts a receive. It has finished, and gets no event, if this returns its status.
     pub fn post(&mut self, pattern: Envelope, receive: Receive) -> Option<Status> {
         let key = self.key(pattern);
         let queues = self.contexts.get(pattern.context);
-        match queues.find_message(key) {
-            Some(place) => self.receive_unexpected(pattern, place, receive),
-            None => {
-                queues.post(key, receive);
-                None
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn receive_unexpected(&mut self, pattern: Envelope, place: Place, receive: Receive) -> Option<Status> {
+        let Some(place) = queues.find_message(key) else {
+            queues.post(key, receive);
+            return None;
+        };
         if pattern.source == ANY {
             self.host.claim(receive.request);
         }
-        let (key, message) = self.contexts.get(pattern.context).take_message(place);
+        let (key, message) = queues.take_message(place);
         self.deliver_now(key, message, receive)
     }
 
@@ -147,7 +147,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
     pub(super) fn keep(&mut self, envelope: Envelope, message: Message) {
         let key = self.key(envelope);
         let queues = self.contexts.get(envelope.context);
-        if queues.spared_tags.is_some_and(|spared| !spared.contains(&key.tag())) {
+        if queues.spared_tags.as_ref().is_some_and(|spared| !spared.contains(&key.tag())) {
             return self.acknowledge(&message);
         }
         self.peers[message.peer.index()].debts += usize::from(message.body.needs_answer());
@@ -165,10 +165,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
         }
     }
 
-    /// Fails a context's receives and drops its messages, now and until it is detached, but for two tags.
-    pub fn revoke(&mut self, context: u16, spared_tags: [i32; 2]) {
+    /// Fails a context's receives and drops its messages, now and until it is detached, but for some tags.
+    pub fn revoke(&mut self, context: u16, spared_tags: impl AsRef<[i32]>) {
+        let spared_tags = spared_tags.as_ref();
         let queues = self.contexts.get(context);
-        queues.spared_tags = Some(spared_tags);
+        queues.spared_tags = Some(spared_tags.into());
         let is_doomed = |key: Key| !spared_tags.contains(&key.tag());
         for (pattern, request) in queues.extract_receives(|pattern, _| is_doomed(pattern)) {
             if pattern.source() == ANY {

@@ -16,6 +16,15 @@ pub struct Copied {
     pub is_held: bool,
 }
 
+/// The commonest size is not worth a call to `memcpy`.
+#[inline(always)]
+fn copy_small(into: &mut [u8], from: &[u8]) {
+    match from.len() {
+        8 => into[..8].copy_from_slice(&from[..8]),
+        _ => into.copy_from_slice(from),
+    }
+}
+
 impl<T: Transport, H: Host> Engine<T, H> {
     /// The fast path of a standard send. `None` if the message must go through [`Self::send`].
     #[inline(always)]
@@ -51,27 +60,32 @@ impl<T: Transport, H: Host> Engine<T, H> {
         parts: [&[u8]; PARTS],
         urgency: Urgency,
     ) -> Option<Copied> {
-        let peer = &mut self.peers[to.index()];
+        let peer = self.peers.get_mut(to.index())?;
         let size: usize = parts.iter().map(|part| part.len()).sum();
-        if size >= peer.copy_bound || peer.has_output() {
+        if size >= peer.copy_bound {
             return None;
         }
-        let (header, mut room) = self.transport.reserve(to, HEADER_LEN + size)?.split_first_chunk_mut()?;
+        let len = HEADER_LEN + size;
+        let (header, mut room) = self.transport.append(to, len, len)?.split_first_chunk_mut()?;
         let id = peer.take_id();
         *header = frame(id).encode();
         for part in parts {
-            room.split_off_mut(..part.len())?.copy_from_slice(part);
+            copy_small(room.split_off_mut(..part.len())?, part);
         }
-        self.transport.commit(to, HEADER_LEN + size);
 
-        let is_held = self.merges && peer.burst.holds(urgency, self.polls, self.transport.ticks());
+        let is_held = peer.burst.holds(urgency, self.polls, self.transport.ticks());
         if is_held {
             self.stats.merged_messages += 1;
         } else if self.transport.flush(to) {
-            peer.burst.flushed(self.transport.ticks());
+            if self.merges {
+                peer.burst.flushed(self.transport.ticks());
+            }
             return Some(Copied { id, is_held });
         }
-        self.add_to_backlog(to);
+        self.is_stirred = true;
+        if !peer.is_backlogged {
+            self.add_to_backlog(to);
+        }
         Some(Copied { id, is_held })
     }
 

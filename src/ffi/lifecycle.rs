@@ -83,14 +83,14 @@ fn start(
     log::info!("{}", network.describe());
     let card = c_text(&network.card().to_string());
     *flags = FerryFlags { bulk_connect: settings.bulk_connect, bulk_disconnect: settings.bulk_disconnect };
-    runtime::replace(Some(Runtime {
+    let is_installed = runtime::install(Runtime {
         engine: Engine::new(network, options.host, &settings, options.ignored_tag_bits),
         courier: Courier::default(),
         idle: Idle::new(settings.yield_core),
         name: (group, options.rank),
         prints_stats: settings.stats,
-    }));
-    Ok(card)
+    });
+    if is_installed { Ok(card) } else { Err("ferry was not stopped after an earlier MPI_Init".into()) }
 }
 
 /// Whether `ferry_announce` needs rank 0's card, which a large job should not look up for nothing.
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn ferry_announce(first_card: *const c_char) {
 pub extern "C" fn ferry_finalize() -> bool {
     let stats = runtime::with(|it| (it.engine.stats(), it.prints_stats));
     let stopped = runtime::guarded(|| {
-        runtime::replace(None).into_iter().for_each(|mut it| it.courier.stop());
+        runtime::remove().into_iter().for_each(|mut it| it.courier.stop());
         *runtime::lock(&CARD) = None;
         let (stats, prints_stats) = stats?;
         if prints_stats {

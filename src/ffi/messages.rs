@@ -8,15 +8,15 @@ use super::{FerryBuffer, FerryEnvelope, FerryStatus};
 use crate::engine::{Copied, Receive, Request, Status, Urgency};
 use crate::transport::PeerId;
 
-/// How much a sender minds a short wait for company.
+/// How much a sender minds a short wait for company. The values are the engine's, so converting is free.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub enum FerryUrgency {
-    Now,
+    Now = 0x7fff_ffff,
     /// The caller will not poll afterwards.
-    Blocking,
+    Blocking = 8,
     /// The caller keeps the request open until its next poll, if the message is held.
-    Nonblocking,
+    Nonblocking = 3,
 }
 
 #[repr(C)]
@@ -55,16 +55,19 @@ fn try_copy(
         FerryUrgency::Blocking => Urgency::Blocking,
         FerryUrgency::Nonblocking => Urgency::Nonblocking,
     };
-    let copied = runtime::with(|it| {
-        let Copied { id, is_held } = copy(it, urgency)?;
-        if is_held {
-            it.courier.hurry()
-        } else {
-            it.mind_backlog()
+    let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
+    runtime::with(|it| match copy(it, urgency) {
+        Some(Copied { id, is_held: true }) => {
+            it.courier.hurry();
+            result = FerryCopied { outcome: FerryCopy::Held, id };
         }
-        Some(FerryCopied { outcome: if is_held { FerryCopy::Held } else { FerryCopy::Sent }, id })
+        Some(Copied { id, is_held: false }) => {
+            it.mind_backlog();
+            result = FerryCopied { outcome: FerryCopy::Sent, id };
+        }
+        None => {}
     });
-    copied.flatten().unwrap_or(FerryCopied { outcome: FerryCopy::Refused, id: 0 })
+    result
 }
 
 /// Runs something that may leave output behind.
@@ -94,7 +97,7 @@ fn request(pointer: *mut c_void) -> Request {
     Request(pointer.expose_provenance())
 }
 
-/// The fast path of a small, contiguous, standard send.
+/// The fast path of a standard send. It refuses `FERRY_NO_PEER`, and data that is large or scattered.
 ///
 /// # Safety
 /// `data` must be readable during the call.
@@ -107,7 +110,7 @@ pub unsafe extern "C" fn ferry_try_send(
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
     let bytes = unsafe { data.bytes() };
-    try_copy(urgency, |it, urgency| it.engine.try_send(PeerId(peer), envelope.into(), bytes, urgency))
+    try_copy(urgency, |it, urgency| it.engine.try_send(PeerId(peer), envelope.into(), bytes?, urgency))
 }
 
 /// The fast path of a small packet.
@@ -123,7 +126,7 @@ pub unsafe extern "C" fn ferry_try_send_packet(
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
     let parts = unsafe { [header.bytes(), data.bytes()] };
-    try_copy(urgency, |it, urgency| it.engine.try_send_packet(PeerId(peer), parts, urgency))
+    try_copy(urgency, |it, urgency| it.engine.try_send_packet(PeerId(peer), [parts[0]?, parts[1]?], urgency))
 }
 
 /// Starts any send, and gives the id that names it to `ferry_cancel_send`.
@@ -159,6 +162,21 @@ pub unsafe extern "C" fn ferry_send_packet(peer: u32, data: FerryBuffer, owner: 
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_send(peer: u32, envelope: FerryEnvelope, id: u32, owner: *mut c_void) -> bool {
     start(|it| it.engine.cancel_send(PeerId(peer), envelope.into(), id, request(owner))).is_some()
+}
+
+/// The fast path of a receive. False if nothing was done, and it must go through `ferry_receive`.
+///
+/// # Safety
+/// As for `ferry_receive`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_try_receive(
+    pattern: FerryEnvelope,
+    data: FerryBuffer,
+    owner: *mut c_void,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
+    runtime::with(move |it| it.engine.try_post(pattern.into(), receive)) == Some(true)
 }
 
 /// # Safety
@@ -222,8 +240,13 @@ pub extern "C" fn ferry_detach(context: u16) {
     runtime::with(|it| it.engine.detach(context));
 }
 
-/// Fails a context's receives and drops its messages, until it is detached, but for those with two tags.
+/// Fails a context's receives and drops its messages, until it is detached, but for those with certain tags.
+///
+/// # Safety
+/// `spared_tags` must point to `count` tags.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_revoke(context: u16, spared_tag: i32, other_spared_tag: i32) {
-    start(|it| it.engine.revoke(context, [spared_tag, other_spared_tag]));
+pub unsafe extern "C" fn ferry_revoke(context: u16, spared_tags: *const i32, count: usize) {
+    // SAFETY: the caller's promise.
+    let spared_tags = unsafe { std::slice::from_raw_parts(spared_tags, count) };
+    start(|it| it.engine.revoke(context, spared_tags));
 }

@@ -27,13 +27,14 @@ pub const FERRY_NO_PEER: u32 = 0xffff_ffff;
 pub struct FerryEnvelope {
     pub source: i32,
     pub tag: i32,
-    pub context: u16,
+    /// Only 16 bits count. A full word spares the C side a trip through the stack.
+    pub context: u32,
 }
 
 impl From<FerryEnvelope> for Envelope {
     #[inline]
     fn from(FerryEnvelope { source, tag, context }: FerryEnvelope) -> Self {
-        Self { context, source, tag }
+        Self { context: context as u16, source, tag }
     }
 }
 
@@ -73,12 +74,22 @@ impl FerryBuffer {
         unsafe { Buffer::contiguous(self.start.cast(), self.len) }
     }
 
+    /// `None` if they are scattered.
+    ///
     /// # Safety
-    /// The bytes must be readable and left unchanged for `'a`. `start` may be null only if `len` is 0.
+    /// The bytes must be readable and left unchanged for `'a`, unless `start` is null.
     #[inline]
-    unsafe fn bytes<'a>(self) -> &'a [u8] {
+    unsafe fn bytes<'a>(self) -> Option<&'a [u8]> {
+        if self.start.is_null() {
+            return self.empty();
+        }
         // SAFETY: the caller's promise.
-        if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start.cast(), self.len) } }
+        Some(unsafe { std::slice::from_raw_parts(self.start.cast(), self.len) })
+    }
+
+    #[cold]
+    fn empty(self) -> Option<&'static [u8]> {
+        (self.len == 0).then_some(&[])
     }
 }
 

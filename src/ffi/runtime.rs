@@ -1,9 +1,12 @@
 //! The process's one engine, and the only way in to it.
 
 use std::any::Any;
+use std::cell::UnsafeCell;
 use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::c_text;
 use super::courier::Courier;
@@ -21,26 +24,91 @@ pub struct Runtime {
     pub prints_stats: bool,
 }
 
-/// The host serialises its own calls, so only the courier ever competes for this. A panic poisons it, which
-/// stops ferry for good: nothing runs on half-updated state.
-static RUNTIME: Mutex<Option<Runtime>> = Mutex::new(None);
+const OFF: u8 = 0;
+const FREE: u8 = 1;
+const HELD: u8 = 2;
+/// After a panic, for good: nothing runs on half-updated state.
+const BROKEN: u8 = 3;
+
+/// A lock, a poison flag and an `Option` in one byte. A `Mutex` costs 20 instructions more on every call, and
+/// there is next to no contention: the host serialises its own calls, and the courier comes when it is away.
+struct Guarded {
+    state: AtomicU8,
+    /// Initialised unless the state is `OFF`.
+    runtime: UnsafeCell<MaybeUninit<Runtime>>,
+}
+
+// SAFETY: only the thread that has set the state to `HELD` touches the runtime, which may change threads.
+unsafe impl Sync for Guarded where Runtime: Send {}
+
+static RUNTIME: Guarded =
+    Guarded { state: AtomicU8::new(OFF), runtime: UnsafeCell::new(MaybeUninit::uninit()) };
 
 /// The text that the host was last pointed to, or will be.
 static MESSAGE: Mutex<Option<CString>> = Mutex::new(None);
 
+#[inline(always)]
+fn try_hold(from: u8) -> Result<u8, u8> {
+    RUNTIME.state.compare_exchange(from, HELD, Ordering::Acquire, Ordering::Relaxed)
+}
+
+/// False if ferry is not running.
+#[cold]
+fn wait_to_hold() -> bool {
+    loop {
+        match try_hold(FREE) {
+            Err(HELD) => std::thread::yield_now(),
+            outcome => return outcome.is_ok(),
+        }
+    }
+}
+
+/// Does the work, and lets go.
+///
+/// # Safety
+/// The caller must have moved the state from `FREE` to `HELD`.
+#[inline(always)]
+unsafe fn run_held<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
+    // SAFETY: the caller holds the runtime, which was initialised before the state became `FREE`.
+    let result = guarded(|| work(unsafe { (*RUNTIME.runtime.get()).assume_init_mut() }));
+    RUNTIME.state.store(if result.is_some() { FREE } else { BROKEN }, Ordering::Release);
+    result
+}
+
 /// `None` if ferry is not running, or has panicked, now or before.
 #[inline(always)]
 pub fn with<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
-    guarded(|| RUNTIME.lock().ok()?.as_mut().map(work))?
+    // SAFETY: either test succeeds only by taking hold.
+    if try_hold(FREE).is_ok() || wait_to_hold() { unsafe { run_held(work) } } else { None }
 }
 
 /// Like [`with`], but gives `Some(None)` instead of waiting for the host to leave.
 pub fn try_with<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
-    guarded(|| match RUNTIME.try_lock() {
-        Ok(mut runtime) => runtime.as_mut().map(work).map(Some),
-        Err(TryLockError::WouldBlock) => Some(None),
-        Err(TryLockError::Poisoned(_)) => None,
-    })?
+    match try_hold(FREE) {
+        // SAFETY: this thread has taken hold.
+        Ok(_) => unsafe { run_held(work) }.map(Some),
+        Err(state) => (state == HELD).then_some(None),
+    }
+}
+
+/// False if ferry is running already, or has panicked.
+pub fn install(runtime: Runtime) -> bool {
+    let is_vacant = try_hold(OFF).is_ok();
+    if is_vacant {
+        // SAFETY: this thread holds the cell.
+        unsafe { (*RUNTIME.runtime.get()).write(runtime) };
+        RUNTIME.state.store(FREE, Ordering::Release);
+    }
+    is_vacant
+}
+
+pub fn remove() -> Option<Runtime> {
+    wait_to_hold().then(|| {
+        // SAFETY: this thread holds an initialised runtime, and `OFF` keeps it from being read twice.
+        let runtime = unsafe { (*RUNTIME.runtime.get()).assume_init_read() };
+        RUNTIME.state.store(OFF, Ordering::Release);
+        runtime
+    })
 }
 
 /// Keeps a panic from unwinding into C.
@@ -57,10 +125,6 @@ fn record_panic(payload: Box<dyn Any + Send>) {
         "stopped by an internal error, which is a bug in ferry: {}",
         text.unwrap_or("a panic")
     ));
-}
-
-pub fn replace(runtime: Option<Runtime>) -> Option<Runtime> {
-    std::mem::replace(&mut *lock(&RUNTIME), runtime)
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use super::watch::private_mappings;
 use super::{Watch, page_size};
 
 /// What a registration allows. Each level includes those before it.
@@ -90,8 +91,7 @@ impl<R> Cache<R> {
             }
         };
         // Nothing can change the pages since they were pinned: the user has lent them to this transfer.
-        let is_cached =
-            has_room && access > Access::ReadOnly && self.watch.as_ref().is_some_and(|it| it.add(&pages));
+        let is_cached = has_room && access > Access::ReadOnly && self.start_watching(&pages) == Some(true);
         self.pinned_bytes += pages.len();
         let start = bytes.start;
         let key =
@@ -126,6 +126,23 @@ impl<R> Cache<R> {
         (is_intact && self.entries.get(key)?.is_cached).then_some(key)
     }
 
+    fn start_watching(&mut self, pages: &Range<usize>) -> Option<bool> {
+        let watch = self.watch.as_ref()?;
+        if watch.is_intact(pages) {
+            // Watched already; this fails if it is by another library.
+            return Some(watch.add(pages));
+        }
+        let mappings = private_mappings(pages)?;
+        // A mapping that has silently taken an entry's place must not pass for the old one once it is watched.
+        let inside = self.cached.range(..mappings.end).rev().map(|(_, &key)| (key, &self.entries[key].bytes));
+        let inside = inside.take_while(|(_, bytes)| bytes.end > mappings.start);
+        let stale: Vec<_> =
+            inside.filter(|(_, bytes)| !watch.is_intact(&self.pages(bytes))).map(|(key, _)| key).collect();
+        let is_watched = watch.add(&mappings);
+        stale.into_iter().for_each(|key| self.forget(key));
+        Some(is_watched)
+    }
+
     fn pages(&self, bytes: &Range<usize>) -> Range<usize> {
         bytes.start / self.page * self.page..bytes.end.next_multiple_of(self.page)
     }
@@ -142,7 +159,7 @@ impl<R> Cache<R> {
     }
 
     /// Drops the idle entry that has gone unused for longest.
-    fn evict(&mut self) -> Option<()> {
+    pub fn evict(&mut self) -> Option<()> {
         let idle = self.entries.iter().filter(|(_, entry)| entry.leases == 0);
         let (key, _) = idle.min_by_key(|(_, entry)| entry.last_used)?;
         self.forget(key);
@@ -152,14 +169,6 @@ impl<R> Cache<R> {
     fn forget(&mut self, key: usize) {
         self.entries[key].is_cached = false;
         self.cached.remove(&self.entries[key].bytes.start);
-        // The first and last page may hold a neighbour's bytes too, and then stay watched.
-        let mut pages = self.pages(&self.entries[key].bytes);
-        let is_shared = |page: usize| self.overlapping(&(page..page + self.page)).is_some();
-        pages = pages.start + self.page * usize::from(is_shared(pages.start))
-            ..pages.end - self.page * usize::from(is_shared(pages.end - self.page));
-        if let Some(watch) = self.watch.as_ref().filter(|_| !pages.is_empty()) {
-            watch.remove(&pages);
-        }
         self.drop_if_unused(key);
     }
 
@@ -168,12 +177,5 @@ impl<R> Cache<R> {
             let entry = self.entries.remove(key);
             self.pinned_bytes -= self.pages(&entry.bytes).len();
         }
-    }
-}
-
-impl<R> Drop for Cache<R> {
-    /// A forked child can keep the watch's descriptor open, and an unmap would then wait for a reader for ever.
-    fn drop(&mut self) {
-        self.forget_overlapping(&(0..usize::MAX));
     }
 }

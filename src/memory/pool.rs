@@ -9,19 +9,18 @@ use super::Mapping;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u16);
 
-pub struct BufferPool {
+pub struct BufferPool<const SIZE: usize> {
     mapping: Mapping,
-    size: usize,
     count: usize,
     /// A stack, so that the buffer used next is the one still in the processor's cache.
     free: Vec<Slot>,
 }
 
-impl BufferPool {
-    pub fn new(count: usize, size: usize, wants_huge: bool) -> io::Result<Self> {
+impl<const SIZE: usize> BufferPool<SIZE> {
+    pub fn new(count: usize, wants_huge: bool) -> io::Result<Self> {
         let slots = u16::try_from(count).map_err(|_| io::ErrorKind::InvalidInput)?;
-        let mapping = Mapping::new(count * size, wants_huge)?;
-        Ok(Self { mapping, size, count, free: (0..slots).rev().map(Slot).collect() })
+        let mapping = Mapping::new(count * SIZE, wants_huge)?;
+        Ok(Self { mapping, count, free: (0..slots).rev().map(Slot).collect() })
     }
 
     #[inline]
@@ -49,14 +48,14 @@ impl BufferPool {
 
     #[inline]
     fn range(&self, slot: Slot) -> Range<usize> {
-        let start = usize::from(slot.0) * self.size;
-        start..start + self.size
+        let start = usize::from(slot.0) * SIZE;
+        start..start + SIZE
     }
 
     /// The addresses of all the buffers together.
     pub fn span(&self) -> Range<usize> {
         let start = self.address(Slot(0));
-        start..start + self.count * self.size
+        start..start + self.count * SIZE
     }
 
     #[inline]

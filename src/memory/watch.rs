@@ -7,7 +7,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -23,10 +24,18 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
 const IOCTL_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
 const IOCTL_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x00);
-const IOCTL_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 0x01);
 const IOCTL_ZEROPAGE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x04);
 
 const MAX_CHANGES: usize = 256;
+
+/// The descriptor that a forked child must let go of, or -1. If it kept that open after the reader had gone,
+/// the parent's next unmap would wait for ever.
+static NOT_FOR_CHILDREN: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn close_in_child() {
+    // SAFETY: the child has no reader and may not use MPI, so nothing in it uses the descriptor.
+    unsafe { libc::close(NOT_FOR_CHILDREN.swap(-1, Ordering::Relaxed)) };
+}
 
 struct Shared {
     file: File,
@@ -52,6 +61,10 @@ impl Watch {
             stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
             changes: Mutex::new(Vec::with_capacity(MAX_CHANGES)),
         });
+        static AT_FORK: Once = Once::new();
+        // SAFETY: the handler makes one async-signal-safe call.
+        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
+        NOT_FOR_CHILDREN.store(descriptor as i32, Ordering::Relaxed);
         let mut watch = Self { shared: Arc::clone(&shared), reader: None };
         watch.control(IOCTL_API, [API, FEATURES, 0, 0])?;
         watch.reader = Some(crate::helper::spawn("ferry-watch", move || shared.read_events())?);
@@ -77,18 +90,11 @@ impl Watch {
         nix::errno::Errno::result(result).map(drop)
     }
 
-    /// Starts to watch whole pages. Refuses any that belong to a file or are shared, as another process can
-    /// take those away with no event.
-    pub fn add(&self, pages: &Range<usize>) -> bool {
-        is_private(pages)
-            && self
-                .control(IOCTL_REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
-                .is_ok()
-    }
-
-    pub fn remove(&self, pages: &Range<usize>) {
-        // It fails if the pages have gone, which ended the watch anyway.
-        let _ = self.control(IOCTL_UNREGISTER, [pages.start as u64, pages.len() as u64, 0, 0]);
+    /// Watches whole mappings for as long as they last. Watching a part would split its mapping, and the
+    /// program's own `mremap` would then fail.
+    pub fn add(&self, mappings: &Range<usize>) -> bool {
+        self.control(IOCTL_REGISTER, [mappings.start as u64, mappings.len() as u64, MODE_WRITE_PROTECT, 0])
+            .is_ok()
     }
 
     /// Whether pinned pages are still one watched mapping, with no event on its way.
@@ -112,6 +118,9 @@ impl Shared {
             let mut ready =
                 [self.file.as_fd(), self.stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             if poll(&mut ready, PollTimeout::NONE).is_ok() && ready[1].any() == Some(true) {
+                // Ending a thread discards its stack, which may be watched; and nobody would read that event.
+                // SAFETY: both descriptors are ours, and `file` stays valid as a copy of the other.
+                unsafe { libc::dup3(self.stop.as_raw_fd(), self.file.as_raw_fd(), libc::O_CLOEXEC) };
                 return;
             }
             // Reading wakes the thread that made the change. The lock keeps it from the cache until the
@@ -138,52 +147,56 @@ impl Drop for Watch {
         {
             let _ = reader.join();
         }
+        let _ = NOT_FOR_CHILDREN.compare_exchange(
+            self.shared.file.as_raw_fd(),
+            -1,
+            Ordering::Relaxed,
+            Ordering::Relaxed,
+        );
     }
 }
 
-fn is_private(pages: &Range<usize>) -> bool {
-    std::fs::read("/proc/self/maps")
-        .is_ok_and(|maps| covers_privately(&String::from_utf8_lossy(&maps), pages))
+/// The span of the mappings that hold these pages. `None` if any belongs to a file or is shared, as another
+/// process can take such pages away with no event.
+pub fn private_mappings(pages: &Range<usize>) -> Option<Range<usize>> {
+    enclosing(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), pages)
 }
 
-/// Whether private, anonymous mappings in a `maps` listing cover all the pages.
-fn covers_privately(maps: &str, pages: &Range<usize>) -> bool {
-    let mut covered = pages.start;
+fn enclosing(maps: &str, pages: &Range<usize>) -> Option<Range<usize>> {
+    let mut span = pages.start..pages.start;
     for line in maps.lines() {
         let mut fields = line.split_ascii_whitespace();
         let hex = |text| usize::from_str_radix(text, 16).ok();
-        let span = fields.next().and_then(|span| span.split_once('-'));
-        let Some((start, end)) = span.and_then(|(start, end)| hex(start).zip(hex(end))) else { return false };
-        if end <= covered {
+        let (start, end) =
+            fields.next()?.split_once('-').and_then(|(start, end)| hex(start).zip(hex(end)))?;
+        if end <= span.end {
             continue;
+        } else if start > span.end || !fields.next()?.ends_with('p') || fields.nth(2)? != "0" {
+            return None;
         }
-        let (permissions, inode) = (fields.next(), fields.nth(2));
-        if start > covered || !permissions.is_some_and(|it| it.ends_with('p')) || inode != Some("0") {
-            return false;
-        }
-        covered = end;
-        if covered >= pages.end {
-            return true;
+        span = span.start.min(start)..end;
+        if span.end >= pages.end {
+            return Some(span);
         }
     }
-    false
+    None
 }
 
 #[cfg(test)]
 mod tests {
-    use super::covers_privately;
+    use super::enclosing;
 
     #[test]
-    fn only_private_anonymous_pages_are_watched() {
+    fn only_whole_private_anonymous_mappings_are_watched() {
         let maps = "1000-3000 rw-p 00000000 00:00 0\n\
                     3000-4000 rw-p 00000000 00:00 0    [heap]\n\
                     4000-5000 rw-p 00000000 fe:00 77   /data\n\
                     5000-6000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n\
                     7000-8000 rw-p 00000000 00:00 0\n";
-        assert!(covers_privately(maps, &(0x2000..0x4000)));
-        assert!(covers_privately(maps, &(0x7000..0x8000)));
+        assert_eq!(enclosing(maps, &(0x2000..0x4000)), Some(0x1000..0x4000));
+        assert_eq!(enclosing(maps, &(0x7000..0x8000)), Some(0x7000..0x8000));
         for refused in [0x3000..0x5000, 0x5000..0x6000, 0x6000..0x8000, 0x7000..0x9000] {
-            assert!(!covers_privately(maps, &refused), "{refused:x?}");
+            assert_eq!(enclosing(maps, &refused), None, "{refused:x?}");
         }
     }
 }

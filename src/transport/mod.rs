@@ -124,13 +124,12 @@ pub trait Transport {
 
     /// The largest message worth sending unasked. `None` until the connection is open.
     fn eager_limit(&self, peer: PeerId) -> Option<usize>;
-    /// Room for at least `least` more bytes of the stream, where `least` is at most [`MAX_RESERVATION`].
-    fn reserve(&mut self, peer: PeerId, least: usize) -> Option<&mut [u8]>;
-    /// Adds the first `len` reserved bytes to the stream.
-    fn commit(&mut self, peer: PeerId, len: usize);
+    /// Lengthens the stream by `least` to `most` bytes, which the caller fills in at once. `least` is from 1 to
+    /// [`MAX_APPEND`].
+    fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]>;
     /// Adds some of `bytes` to the stream without a copy, and says how many. `None` means: copy them instead.
     fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize>;
-    /// Sends what has been committed. False if some is left for another call.
+    /// Sends what has been appended. False if some is left for another call.
     fn flush(&mut self, peer: PeerId) -> bool;
     /// Like `flush`, but true only once a release would lose nothing.
     fn drain(&mut self, peer: PeerId) -> bool;
@@ -146,4 +145,4 @@ pub trait Transport {
 }
 
 /// The most contiguous room that every transport can offer.
-pub const MAX_RESERVATION: usize = 8192 - 16;
+pub const MAX_APPEND: usize = 8192 - 16;

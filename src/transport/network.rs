@@ -64,6 +64,7 @@ pub(super) struct Link {
     awaits_room: bool,
 }
 
+#[repr(u8)] // A plain tag is quicker to test than one folded into a field.
 pub(super) enum Phase {
     Setup(Box<Setup>),
     Tcp(Stream),
@@ -191,10 +192,22 @@ impl Network {
             return None;
         };
         let result = act(&mut self.streams, stream, wire);
-        if stream.is_blocked != *awaits_room {
+        if stream.has_failed() {
+            // The read reports it, after whatever has arrived. Not every error wakes epoll.
+            find(&mut self.links, peer)?.signal(peer, &mut self.signals);
+        } else if stream.is_blocked != *awaits_room {
             self.update_interest(peer);
         }
         Some(result)
+    }
+
+    #[inline(never)]
+    fn restage(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
+        let (slot, range) = self.with_stream(peer, |streams, stream, wire| {
+            streams.stage(stream, &wire.socket);
+            stream.extend(least, most)
+        })??;
+        self.streams.pool.bytes_mut(slot).get_mut(range)
     }
 
     /// The verbs transport, if this link uses it.
@@ -261,6 +274,9 @@ pub(super) fn describe_loss(error: &io::Error) -> String {
     match error.kind() {
         io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => {
             format!("its host has stopped answering ({error}; see MPIR_CVAR_NEMESIS_FERRY_LINK_TIMEOUT)")
+        }
+        _ if error.raw_os_error() == Some(libc::EFAULT) => {
+            format!("{error}: check the message's buffer and count")
         }
         _ => format!("{error}; it has probably died"),
     }
@@ -381,25 +397,14 @@ impl Transport for Network {
     }
 
     #[inline(always)]
-    fn reserve(&mut self, peer: PeerId, least: usize) -> Option<&mut [u8]> {
-        if let Phase::Tcp(stream) = &find(&mut self.links, peer)?.phase
-            && !stream.has_room(least)
-        {
-            self.with_stream(peer, |streams, stream, wire| streams.stage(stream, &wire.socket));
-        }
-        match &find(&mut self.links, peer)?.phase {
-            Phase::Tcp(stream) => self.streams.room(stream),
-            Phase::Verbs => self.verbs.as_mut().ok()?.reserve(peer, least, &mut self.signals),
-            Phase::Setup(_) | Phase::Lost => None,
-        }
-    }
-
-    #[inline(always)]
-    fn commit(&mut self, peer: PeerId, len: usize) {
-        match (find(&mut self.links, peer).map(|link| &mut link.phase), &mut self.verbs) {
-            (Some(Phase::Tcp(stream)), _) => stream.commit(len),
-            (Some(Phase::Verbs), Ok(verbs)) => verbs.commit(peer, len),
-            _ => {}
+    fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
+        let Phase::Tcp(stream) = &mut find(&mut self.links, peer)?.phase else {
+            let (verbs, signals) = self.verbs_of(peer)?;
+            return verbs.append(peer, least, most, signals);
+        };
+        match stream.extend(least, most) {
+            Some((slot, range)) => self.streams.pool.bytes_mut(slot).get_mut(range),
+            None => self.restage(peer, least, most),
         }
     }
 
@@ -407,6 +412,7 @@ impl Transport for Network {
         self.with_stream(peer, |streams, stream, wire| streams.write(stream, &wire.socket, bytes))?
     }
 
+    #[inline(never)]
     fn flush(&mut self, peer: PeerId) -> bool {
         match self.verbs_of(peer) {
             Some((verbs, signals)) => verbs.flush(peer, signals),

@@ -75,6 +75,7 @@ impl Dial {
             }
             ConnectionRefused => "; it has died or finalized",
             QuotaExceeded | io::ErrorKind::Other => "",
+            TimedOut => "; check the firewall, MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE and net.core.somaxconn",
             _ => "; check the firewall, or set MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE",
         };
         self.first_error.get_or_insert(format!("cannot connect to {address}: {error}{remedy}"));

@@ -1,6 +1,7 @@
 //! Reading and writing open TCP connections, through buffers that all of them share.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::ops::Range;
 
 use socket2::Socket;
 
@@ -34,7 +35,7 @@ pub struct Stream {
 }
 
 pub struct Streams {
-    pool: BufferPool,
+    pub pool: BufferPool<BUFFER_LEN>,
     inbox: Slot,
     inbox_len: usize,
     pub socket_stalls: u64,
@@ -43,8 +44,7 @@ pub struct Streams {
 
 impl Streams {
     pub fn new(settings: &Settings) -> io::Result<Self> {
-        let mut pool =
-            BufferPool::new(settings.send_buffers.min(MAX_SEND_BUFFERS) + 1, BUFFER_LEN, settings.hugepage)?;
+        let mut pool = BufferPool::new(settings.send_buffers.min(MAX_SEND_BUFFERS) + 1, settings.hugepage)?;
         let inbox = pool.take().expect("one more than was asked for");
         Ok(Self { pool, inbox, inbox_len: 0, socket_stalls: 0, buffer_stalls: 0 })
     }
@@ -93,12 +93,6 @@ impl Streams {
             Err(error) if is_transient(&error) => stream.error.take().map_or(Ok((0, false)), Err),
             Err(error) => Err(error),
         }
-    }
-
-    /// The unused part of the stream's buffer, if it has one.
-    #[inline]
-    pub fn room(&mut self, stream: &Stream) -> Option<&mut [u8]> {
-        stream.staged.map(|(slot, len)| &mut self.pool.bytes_mut(slot)[len..])
     }
 
     /// Sends what is staged, and gives the stream an empty buffer unless its socket is full.
@@ -157,15 +151,19 @@ impl Streams {
 }
 
 impl Stream {
-    #[inline]
-    pub fn has_room(&self, least: usize) -> bool {
-        self.staged.is_some_and(|(_, len)| BUFFER_LEN - len >= least)
+    /// Claims more of the staged buffer, if it has that much.
+    #[inline(always)]
+    pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, Range<usize>)> {
+        let (slot, len) = self.staged.as_mut()?;
+        let start = *len;
+        if least > BUFFER_LEN - start {
+            return None;
+        }
+        *len += most.min(BUFFER_LEN - start);
+        Some((*slot, start..*len))
     }
 
-    #[inline]
-    pub fn commit(&mut self, added: usize) {
-        if let Some((_, len)) = &mut self.staged {
-            *len += added;
-        }
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 }

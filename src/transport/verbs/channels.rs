@@ -21,13 +21,18 @@ impl Verbs {
         if let Some(outage) = &self.outage {
             return Err(outage.clone());
         }
-        let made = QueuePair::new(
-            &self.completion_queue,
-            &self.shared.pools.queue,
-            self.shared.depth,
-            self.max_inline,
-        );
-        let queue_pair = made.map_err(|error| format!("{error} on {}", self.port.name()))?;
+        let queue_pair = loop {
+            match QueuePair::new(
+                &self.completion_queue,
+                &self.shared.pools.queue,
+                self.shared.depth,
+                self.max_inline,
+            ) {
+                // A real card pins each send queue, and idle registrations may be holding the room for it.
+                Err(error) if error.is_out_of_memory() && self.cache.evict().is_some() => {}
+                made => break made.map_err(|error| format!("{error} on {}", self.port.name()))?,
+            }
+        };
         // A random start keeps stray packets of an earlier connection out of this one.
         let psn = getrandom::u32().unwrap_or(0) & 0xff_ffff;
         let address =
@@ -105,11 +110,12 @@ impl Verbs {
         find(&mut self.channels, peer)
     }
 
-    #[inline(always)]
-    pub fn reserve(
+    #[inline(never)]
+    pub fn append(
         &mut self,
         peer: PeerId,
         least: usize,
+        most: usize,
         signals: &mut VecDeque<Signal>,
     ) -> Option<&mut [u8]> {
         if self.channel(peer).sender.is_ripe() {
@@ -119,17 +125,12 @@ impl Verbs {
         if channel.failure.is_some() {
             return None;
         }
-        channel.sender.reserve(&mut self.shared, least)
-    }
-
-    #[inline]
-    pub fn commit(&mut self, peer: PeerId, len: usize) {
-        self.channel(peer).sender.commit(len);
+        channel.sender.append(&mut self.shared, least, most)
     }
 
     #[inline]
     pub fn flush(&mut self, peer: PeerId, signals: &mut VecDeque<Signal>) -> bool {
-        find(&mut self.channels, peer).sender.seal(&mut self.shared);
+        self.channel(peer).sender.seal();
         self.post(peer, signals)
     }
 

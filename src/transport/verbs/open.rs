@@ -88,13 +88,25 @@ impl Verbs {
         let limits = domain.context.attributes()?;
 
         let entries = limits.max_cqe as usize;
-        let receives = settings.receive_buffers.min(limits.max_srq_wr as usize).min(entries / 2);
-        let budget = SEND_BUDGET.min(entries - receives);
         let depth = SEND_QUEUE_DEPTH.min(limits.max_qp_wr as usize);
-        let completion_queue = CompletionQueue::new(&domain, receives + budget)?;
-        let pools = Pools::new(&domain, settings.send_buffers, receives, settings.hugepage)?;
-        // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
-        let max_inline = QueuePair::new(&completion_queue, &pools.queue, depth, CELL_LEN)?.max_inline;
+        let mut receives = settings.receive_buffers.min(limits.max_srq_wr as usize).min(entries / 2);
+        let (mut sends, mut budget) = (settings.send_buffers, SEND_BUDGET.min(entries - receives));
+        // Real cards pin their queues as well as the pools, so all shrink until they fit the limit together.
+        let (completion_queue, pools, max_inline) = loop {
+            let made = CompletionQueue::new(&domain, receives + budget).and_then(|completion_queue| {
+                let pools = Pools::new(&domain, sends, receives, settings.hugepage)?;
+                // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
+                let max_inline = QueuePair::new(&completion_queue, &pools.queue, depth, CELL_LEN)?.max_inline;
+                Ok((completion_queue, pools, max_inline))
+            });
+            match made {
+                Err(error) if error.is_out_of_memory() && sends + receives > 2 => {
+                    (sends, receives, budget) =
+                        (sends.div_ceil(2), receives.div_ceil(2), (budget / 2).max(depth).min(budget));
+                }
+                made => break made?,
+            }
+        };
         let rings = Rings::new(settings.rings, settings.credits as u32);
         let rings = rings.map_err(|source| VerbsError { verb: "mmap", source })?;
 

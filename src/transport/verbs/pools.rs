@@ -1,6 +1,5 @@
-//! The registered buffers that all peers share, sized to fit what may be pinned.
+//! The registered buffers that all peers share.
 
-use std::io;
 use std::sync::Arc;
 
 use rdma_sys::ibv_sge;
@@ -17,24 +16,17 @@ pub struct Pools {
     pub queue: Arc<ReceiveQueue>,
     registration: Registration,
     /// Its free list holds the send buffers. The receive buffers go round through `queue` and `spent`.
-    pub buffers: BufferPool,
+    pub buffers: BufferPool<BUFFER_LEN>,
     pub send_count: usize,
     spent: Vec<Slot>,
     batch: usize,
 }
 
 impl Pools {
-    /// Halves both counts for as long as the device refuses to pin that much.
     pub fn new(domain: &Arc<Domain>, sends: usize, receives: usize, wants_huge: bool) -> sys::Result<Self> {
-        let mapped = BufferPool::new(sends + receives, BUFFER_LEN, wants_huge);
+        let mapped = BufferPool::new(sends + receives, wants_huge);
         let mut buffers = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
-        let registration = match domain.register(buffers.span(), Access::Local) {
-            Err(error) if error.source.kind() == io::ErrorKind::OutOfMemory && sends + receives > 2 => {
-                drop(buffers);
-                return Self::new(domain, sends.div_ceil(2), receives.div_ceil(2), wants_huge);
-            }
-            other => other?,
-        };
+        let registration = domain.register(buffers.span(), Access::Local)?;
         let spent = std::iter::from_fn(|| buffers.take()).take(receives).collect();
         let (queue, batch) = (ReceiveQueue::new(domain, receives)?, (receives / 16).clamp(1, CHAIN));
         let mut pools = Self { queue, registration, buffers, send_count: sends, spent, batch };

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use rdma_sys::ibv_port_state::IBV_PORT_ACTIVE;
 use rdma_sys::ibv_wc_status::{IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS};
 
 use super::channels::find;
@@ -273,6 +274,10 @@ impl Verbs {
         self.outage = Some(cause);
     }
 
+    fn is_port_active(&self) -> bool {
+        self.domain.context.port(self.port.number).is_ok_and(|port| port.state == IBV_PORT_ACTIVE)
+    }
+
     pub fn handle_alarms(&mut self, signals: &mut VecDeque<Signal>) {
         self.drain_completions(signals);
         let name = self.port.name();
@@ -280,7 +285,8 @@ impl Verbs {
         for _ in 0..POLL_BATCH {
             match self.domain.context.next_alarm() {
                 None => break,
-                Some(Alarm::PortDown(port)) if port == self.port.number => {
+                // The news may be hours old, and the queue pairs can outlive a short outage.
+                Some(Alarm::PortDown(port)) if port == self.port.number && !self.is_port_active() => {
                     self.fail_all(port_down.clone(), signals)
                 }
                 Some(Alarm::PortUp(port)) if port == self.port.number => {

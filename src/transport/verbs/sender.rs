@@ -89,18 +89,20 @@ pub struct Sender {
 }
 
 impl Sender {
-    #[inline(always)]
-    pub fn reserve<'a>(&mut self, shared: &'a mut Shared, least: usize) -> Option<&'a mut [u8]> {
-        let chunk = match self.filling {
-            Some(chunk) if BUFFER_LEN - chunk.len >= least => chunk,
-            _ => self.begin_chunk(shared)?,
-        };
-        Some(&mut shared.pools.buffers.bytes_mut(chunk.slot)[chunk.len..])
+    #[inline]
+    pub fn append<'a>(&mut self, shared: &'a mut Shared, least: usize, most: usize) -> Option<&'a mut [u8]> {
+        if self.filling.is_none_or(|chunk| chunk.len + least > BUFFER_LEN) {
+            self.begin_chunk(shared)?;
+        }
+        let chunk = self.filling.as_mut()?;
+        let start = chunk.len;
+        chunk.len = BUFFER_LEN.min(start + most);
+        Some(&mut shared.pools.buffers.bytes_mut(chunk.slot)[start..chunk.len])
     }
 
     #[inline]
     fn begin_chunk(&mut self, shared: &mut Shared) -> Option<Chunk> {
-        self.seal(shared);
+        self.seal();
         let has_credit = self.begun.wrapping_sub(self.consumed) < self.credits;
         let Some(slot) = has_credit.then(|| shared.pools.take_for_send(self.buffers_held)).flatten() else {
             let stalls = if has_credit { &mut shared.buffer_stalls } else { &mut shared.credit_stalls };
@@ -113,21 +115,9 @@ impl Sender {
     }
 
     #[inline]
-    pub fn commit(&mut self, len: usize) {
-        if let Some(chunk) = &mut self.filling {
-            chunk.len += len;
-        }
-    }
-
-    #[inline]
-    pub fn seal(&mut self, shared: &mut Shared) {
-        match self.filling.take() {
-            Some(Chunk { slot, len: HEADER_LEN, .. }) => {
-                self.begun = self.begun.wrapping_sub(1);
-                self.free(slot, shared);
-            }
-            Some(chunk) => self.sealed.push_back(chunk),
-            None => {}
+    pub fn seal(&mut self) {
+        if let Some(chunk) = self.filling.take() {
+            self.sealed.push_back(chunk);
         }
     }
 
@@ -149,7 +139,7 @@ impl Sender {
         let body = [ring.address, ring.key.into()].map(u64::to_le_bytes);
         shared.pools.buffers.bytes_mut(chunk.slot)[HEADER_LEN..][..16].copy_from_slice(body.as_flattened());
         self.filling = Some(Chunk { len: HEADER_LEN + 16, is_ring_offer: true, ..chunk });
-        self.seal(shared);
+        self.seal();
         true
     }
 
@@ -300,7 +290,7 @@ impl Sender {
     /// Lets go of everything, once the queue pair has stopped. Returns how much of the budget its flushed
     /// completions may still need.
     pub fn abandon(mut self, shared: &mut Shared, mut release: impl FnMut(Lease)) -> usize {
-        self.seal(shared);
+        self.seal();
         self.sealed.iter().for_each(|chunk| shared.pools.buffers.give_back(chunk.slot));
         self.writes.iter().for_each(|write| release(write.lease));
         for hold in &self.holds {

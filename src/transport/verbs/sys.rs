@@ -21,6 +21,12 @@ pub struct VerbsError {
     pub source: io::Error,
 }
 
+impl VerbsError {
+    pub fn is_out_of_memory(&self) -> bool {
+        self.source.kind() == io::ErrorKind::OutOfMemory
+    }
+}
+
 pub type Result<T> = std::result::Result<T, VerbsError>;
 
 pub fn created<T>(verb: &'static str, object: *mut T) -> Result<NonNull<T>> {
