@@ -17,6 +17,8 @@ struct Pattern {
 impl Pattern {
     fn parse(text: &str) -> Option<Self> {
         let (device, port) = match text.split_once(':') {
+            // UCX's word for every device.
+            None if text.eq_ignore_ascii_case("all") => ("*", None),
             None => (text, None),
             Some((device, "*")) => (device, None),
             Some((device, port)) => (device, Some(port.parse().ok().filter(|&port| port > 0)?)),

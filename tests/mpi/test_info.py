@@ -88,7 +88,7 @@ class TestCommand:
 @mark.tcp
 class TestSettings:
     def test_value_default_and_origin(self):
-        options = {"TCP_EAGER_LIMIT": " 64k\r", "env": {"MXM_RDMA_PORTS": "mlx5_0:1"}}
+        options = {"TCP_EAGER_LIMIT": " 64Ki\r", "env": {"MXM_RDMA_PORTS": "mlx5_0:1"}}
         listed = {
             it["name"].removeprefix(SETTING_PREFIX): (it["value"], it["origin"])
             for it in report("--settings", **options)["settings"]
@@ -187,6 +187,9 @@ class TestOneDevice:
         addresses = [ipaddress.ip_address(gid["address"]).ipv4_mapped for gid in port["gids"]]
         assert ipaddress.ip_address("198.18.0.1") in addresses
         assert re.search(r"rxe0:1  chosen\n +active, Ethernet, .* MTU 4096\n +GID 0", run("--devices").stdout)
+
+    def test_all_names_every_device(self):
+        assert report("--devices", DEVICES="All")["rdma"]["chosen"] == "rxe0:1"
 
     def test_check_sends_through_the_device(self):
         before = packets_sent("rxe0")
