@@ -108,7 +108,8 @@ static bool must_fail(const char *function)
     if (!(steps_left > 0 && --steps_left == 0) && !(doomed && !strcmp(doomed, function)))
         return false;
     failed_function = function;
-    errno = ENOMEM;
+    /* Not ENOMEM, after which ferry tries again with less. */
+    errno = EIO;
     return true;
 }
 
@@ -215,8 +216,8 @@ MAY_FAIL(-1, timerfd_create, (int clock, int flags), (clock, flags))
 MAY_FAIL(EAGAIN, pthread_create,
          (pthread_t *thread, const pthread_attr_t *options, void *(*run)(void *), void *argument),
          (thread, options, run, argument))
-MAY_FAIL(ENOMEM, ibv_query_device, (struct ibv_context *device, struct ibv_device_attr *out), (device, out))
-MAY_FAIL(ENOMEM, ibv_modify_qp, (struct ibv_qp *qp, struct ibv_qp_attr *state, int mask), (qp, state, mask))
+MAY_FAIL(EIO, ibv_query_device, (struct ibv_context *device, struct ibv_device_attr *out), (device, out))
+MAY_FAIL(EIO, ibv_modify_qp, (struct ibv_qp *qp, struct ibv_qp_attr *state, int mask), (qp, state, mask))
 
 CREATES(struct ibv_device *, ibv_get_device_list, (int *count), (count))
 CREATES(struct ibv_context, ibv_open_device, (struct ibv_device *device), (device))

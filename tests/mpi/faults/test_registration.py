@@ -92,31 +92,31 @@ def test_tcp_needs_no_locked_memory(mpi):
 
 
 @pytest.mark.verbs
-def test_default_pools_fit_8_mib_and_larger_messages_are_copied(mpi):
+def test_default_pools_fit_8_mib_and_leave_room_for_larger_messages(mpi):
     result = mpi.run("faults/buffers", "small_and_large", inner=with_locked_memory(8 << 10))
-    assert result.total("streamed_bytes") >= 2 * 9 << 20, result
-    assert result.total("rdma_bytes") > 0, result
+    assert result.total("rdma_bytes") > 2 * 9 << 20 and not result.log("warn"), result
 
 
 @pytest.mark.verbs
-def test_64_kib_under_auto_gives_one_notice(mpi):
+@pytest.mark.parametrize(("limit", "outcome"), [(64, "verbs"), (4, "tcp")])
+def test_little_locked_memory_gives_smaller_pools_or_tcp_with_one_notice(mpi, limit, outcome):
+    mpi.transport = outcome
     result = mpi.run(
         "faults/buffers",
         "small_and_large",
-        inner=with_locked_memory(64),
+        inner=with_locked_memory(limit),
         settings={"TRANSPORT": "auto"},
-        prove=False,
     )
     (notice,) = result.log("warn")
     assert "ulimit -l" in notice
     amounts = re.findall(r"[\d.]+ ?[KM]iB", notice)
-    assert "64 KiB" in amounts and len(set(amounts)) > 1, "the notice gives the limit and the amount wanted"
+    assert f"{limit} KiB" in amounts and len(set(amounts)) > 1, "both the limit and the amount wanted"
 
 
 @pytest.mark.verbs
-def test_64_kib_refuses_forced_verbs(mpi):
-    error = refusal(mpi, "faults/buffers", "small_and_large", inner=with_locked_memory(64))
-    assert "ulimit -l" in error and "64 KiB" in error
+def test_forced_verbs_is_refused_when_no_pool_fits(mpi):
+    error = refusal(mpi, "faults/buffers", "small_and_large", inner=with_locked_memory(4))
+    assert "ulimit -l" in error and " 4 KiB" in error
 
 
 @pytest.mark.verbs
