@@ -23,9 +23,12 @@ def guest():
 
 
 @pytest.fixture
-def fabric(guest):
+def fabric(guest, mpi):
     with Fabric() as devices:
         yield devices
+        # Removing a device waits for its users.
+        for job in mpi.jobs:
+            job.kill()
 
 
 @pytest.fixture
