@@ -43,7 +43,8 @@ def test_layouts(mpi, settings):
 @mark.verbs
 def test_streams_cross_with_the_smallest_pools(mpi):
     """What the guest has time for: streamed messages and strided packets, both ways at once."""
-    mpi.run("programs/one_sided", "among_messages", settings=SMALLEST | {"PIN_LIMIT": 0})
+    result = mpi.run("programs/one_sided", "among_messages", settings=SMALLEST | {"PIN_LIMIT": 0})
+    assert result.total("streamed_bytes") > 0 and result.total("rdma_bytes") == 0
 
 
 def test_eager_messages_longer_than_the_pools(mpi):
