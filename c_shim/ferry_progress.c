@@ -3,7 +3,10 @@
 #include "ferry_shim.h"
 
 /* Until a rank has a peer it only listens, and shared memory should not pay for that at every spin. */
-#define QUIET_POLL_INTERVAL 32
+#define SKIPS_WHILE_BUSY 1024
+#define SKIPS_WHILE_WAITING 32
+
+static int skips;
 
 MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
@@ -73,12 +76,13 @@ static int complete_held(void)
     return error;
 }
 
-static int run_round(void)
+static __attribute__((noinline)) int run_round(void)
 {
     static int last_completions;
     int completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
     FerryEvent event;
     FerryEventKind kind = ferry_poll(completions == last_completions, &event);
+    skips = ferry_has_peers ? 0 : completions == last_completions ? SKIPS_WHILE_WAITING : SKIPS_WHILE_BUSY;
     last_completions = completions;
 
     for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
@@ -92,8 +96,7 @@ static int run_round(void)
 
 int ferry_progress(int is_blocking)
 {
-    static unsigned quiet_polls;
-    if (is_in_packet_handler || (!ferry_has_peers && is_blocking && ++quiet_polls % QUIET_POLL_INTERVAL))
+    if (is_blocking && !ferry_has_peers && skips-- > 0)
         return MPI_SUCCESS;
-    return run_round();
+    return is_in_packet_handler ? MPI_SUCCESS : run_round();
 }

@@ -50,8 +50,8 @@ settings! {
     traffic_class: u8 = "TRAFFIC_CLASS", "0", Number(0..=255), [];
     /// The partition key, as in `0x8001`; its top bit is ignored. `auto` takes the port's first.
     pkey: Option<u16> = "PKEY", "auto", NumberOrAuto(1..=0xffff), [];
-    /// How often the device sends an unacknowledged packet again before the peer counts as dead.
-    retry_count: u8 = "RETRY_COUNT", "7", Number(0..=7), [];
+    /// How often the device sends an unacknowledged packet again before the peer counts as dead. Soft-RoCE never stops at 7.
+    retry_count: u8 = "RETRY_COUNT", "6", Number(0..=7), [];
     /// The device waits 4.096 µs times 2 to this power for an acknowledgement: 18 is about a second.
     ack_timeout: u8 = "ACK_TIMEOUT", "18", Number(1..=31), [];
     /// How long a sender pauses when no receive buffer is free, in InfiniBand's code: 12 is 0.64 ms.

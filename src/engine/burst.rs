@@ -32,6 +32,11 @@ impl Burst {
         self.length > urgency as u64
     }
 
+    /// The time until now went on a held send, and is no gap.
+    pub fn resume(&mut self, now: u64) {
+        self.last_send = now;
+    }
+
     #[inline]
     pub fn flushed(&mut self, now: u64) {
         let cost = now.wrapping_sub(self.last_send);

@@ -131,15 +131,20 @@ impl<T: Transport, H: Host> Engine<T, H> {
         if self.peers[id.index()].is_over() {
             return true;
         }
-        let Some(eager_limit) = self.transport.eager_limit(id) else { return false };
+        let Some(is_appended) = self.append_output(id, has_host) else { return false };
+        let is_live = self.peers[id.index()].state == State::Live;
+        self.transport.flush(id) && is_appended && (is_live || has_host && self.finish_close(id))
+    }
+
+    /// Appends as much as the transport takes, and says whether that was everything. `None` unless it is open.
+    pub(super) fn append_output(&mut self, id: PeerId, has_host: bool) -> Option<bool> {
+        let eager_limit = self.transport.eager_limit(id).filter(|_| !self.peers[id.index()].is_over())?;
         while self.send_payload(id, has_host) && self.start_frame(id, eager_limit) {}
-        let is_flushed = self.transport.flush(id);
         let peer = &mut self.peers[id.index()];
-        if peer.has_output() {
-            return false;
+        if !peer.has_output() {
+            peer.copy_bound = eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
         }
-        peer.copy_bound = eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
-        is_flushed && (peer.state == State::Live || has_host && self.finish_close(id))
+        Some(!peer.has_output())
     }
 
     /// Appends the next header. False if there is none, or no room for it.

@@ -2,7 +2,6 @@
 
 use super::frame::Frame;
 use super::matching::{Body, Key, Message, Receive};
-use super::queue::Place;
 use super::{ANY, Engine, Envelope, Event, Host, Request, Status};
 use crate::transport::{PeerId, Transport};
 

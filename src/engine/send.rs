@@ -89,7 +89,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         Some(Copied { id, is_held })
     }
 
-    /// Starts any send, and returns its id for [`Self::cancel_send`].
+    /// Starts any send, and returns its id for [`Self::cancel_send`]. In a burst, its end may wait for the next poll.
     pub fn send(
         &mut self,
         to: PeerId,
@@ -102,8 +102,18 @@ impl<T: Transport, H: Host> Engine<T, H> {
         // Ids wrap, and a send can wait through any number of later ones.
         let id = std::iter::repeat_with(|| peer.take_id()).find(|&id| !self.awaiting.contains_key(&(to, id)));
         let id = id.expect("the search has no end");
+        let is_held = peer.burst.holds(Urgency::Nonblocking, self.polls, self.transport.ticks());
         self.enqueue(to, Outgoing::Message(Send { envelope, id, data, request, is_sync }));
-        self.pump_now(to);
+        if is_held {
+            self.transport.cork(to);
+            self.append_output(to, true);
+            self.peers[to.index()].burst.resume(self.transport.ticks());
+        } else {
+            self.pump_now(to);
+            if self.merges {
+                self.peers[to.index()].burst.flushed(self.transport.ticks());
+            }
+        }
         id
     }
 

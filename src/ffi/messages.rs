@@ -144,7 +144,13 @@ pub unsafe extern "C" fn ferry_send(
 ) -> bool {
     // SAFETY: the caller's promise.
     let data = unsafe { data.lend() };
-    start(|it| *id = it.engine.send(PeerId(peer), envelope.into(), data, request(owner), is_sync)).is_some()
+    let started = runtime::with(|it| {
+        *id = it.engine.send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
+        if it.engine.has_backlog() {
+            it.courier.hurry();
+        }
+    });
+    started.is_some()
 }
 
 /// Adds a part to the packet stream. The last part of a packet brings the request, and only it may be scattered.

@@ -54,7 +54,7 @@ pub extern "C" fn ferry_poll(is_waiting: bool, event: &mut MaybeUninit<FerryEven
         it.engine.poll();
         let kind = take_event(it, event);
         if it.engine.was_busy() || !is_waiting {
-            it.idle.reset();
+            it.idle.end_wait();
             return (kind, false);
         }
         (kind, it.idle.should_yield())

@@ -129,6 +129,8 @@ pub trait Transport {
     fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]>;
     /// Adds some of `bytes` to the stream without a copy, and says how many. `None` means: copy them instead.
     fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize>;
+    /// Says that more will follow before the next flush, so that a write need not end in a part-filled packet.
+    fn cork(&mut self, _peer: PeerId) {}
     /// Sends what has been appended. False if some is left for another call.
     fn flush(&mut self, peer: PeerId) -> bool;
     /// Like `flush`, but true only once a release would lose nothing.

@@ -412,6 +412,10 @@ impl Transport for Network {
         self.with_stream(peer, |streams, stream, wire| streams.write(stream, &wire.socket, bytes))?
     }
 
+    fn cork(&mut self, peer: PeerId) {
+        self.with_stream(peer, |_, stream, _| stream.is_corked = true);
+    }
+
     #[inline(never)]
     fn flush(&mut self, peer: PeerId) -> bool {
         match self.verbs_of(peer) {

@@ -15,7 +15,7 @@ const MAX_SEND_BUFFERS: usize = 15;
 /// From this size, a copy costs more than a system call of its own.
 const DIRECT_MIN: usize = 16 << 10;
 /// What to read when nothing is known: many small messages, but little of a large one.
-const BLIND_READ: usize = 16 << 10;
+const BLIND_READ: usize = 8 << 10;
 /// What to read behind a large payload: the next header, and little else.
 const TAIL_READ: usize = 256;
 
@@ -28,6 +28,10 @@ pub struct Stream {
     unsent: Vec<u8>,
     /// Set when the socket is full. Its owner clears it when there is room again.
     pub is_blocked: bool,
+    /// Set by its owner while more is to come. A flush clears it.
+    pub is_corked: bool,
+    /// Whether the kernel is holding back a part-filled packet.
+    owes_push: bool,
     /// Set by a write; its owner clears it once everything has been acknowledged.
     pub has_written: bool,
     /// The first error. Writes are dropped from then on, and reads report it when they run dry.
@@ -98,41 +102,50 @@ impl Streams {
     /// Sends what is staged, and gives the stream an empty buffer unless its socket is full.
     #[inline]
     pub fn stage(&mut self, stream: &mut Stream, socket: &Socket) {
-        if self.flush(stream, socket) && !stream.is_blocked && stream.error.is_none() {
+        if stream.staged.is_some() || !stream.unsent.is_empty() {
+            self.send(stream, socket, &[], true);
+        }
+        if stream.unsent.is_empty() && !stream.is_blocked && stream.error.is_none() {
             stream.staged = self.pool.take().map(|slot| (slot, 0));
             self.buffer_stalls += u64::from(stream.staged.is_none());
         }
     }
 
     pub fn write(&mut self, stream: &mut Stream, socket: &Socket, bytes: &[u8]) -> Option<usize> {
-        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes))
+        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes, stream.is_corked))
     }
 
     #[inline]
     pub fn flush(&mut self, stream: &mut Stream, socket: &Socket) -> bool {
         if stream.staged.is_some() || !stream.unsent.is_empty() {
-            self.send(stream, socket, &[]);
+            self.send(stream, socket, &[], false);
+        }
+        stream.is_corked = false;
+        if std::mem::take(&mut stream.owes_push) {
+            // Setting the option, even to what it is, sends whatever waits.
+            let _ = socket.set_tcp_nodelay(true);
         }
         stream.unsent.is_empty()
     }
 
     /// Writes the stream's own bytes and then `more`, in one call. Returns how much of `more` went.
-    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8]) -> usize {
+    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8], is_corked: bool) -> usize {
         if stream.is_blocked || stream.error.is_some() {
             return 0;
         }
         // Nothing is staged while anything is unsent.
         let staged = stream.staged.take();
         let own = staged.map_or(stream.unsent.as_slice(), |(slot, len)| &self.pool.bytes(slot)[..len]);
+        let flags = libc::MSG_NOSIGNAL | if is_corked { libc::MSG_MORE } else { 0 };
         let result = match more {
-            [] => socket.send_with_flags(own, libc::MSG_NOSIGNAL),
-            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), libc::MSG_NOSIGNAL),
+            [] => socket.send_with_flags(own, flags),
+            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), flags),
         };
         let sent = result.unwrap_or_else(|error| {
             stream.error = Some(error).filter(|error| !is_transient(error));
             0
         });
-        stream.has_written = true;
+        (stream.has_written, stream.owes_push) = (true, is_corked);
         stream.is_blocked = sent < own.len() + more.len() && stream.error.is_none();
         self.socket_stalls += u64::from(stream.is_blocked);
         let more_sent = sent.saturating_sub(own.len());
