@@ -118,7 +118,10 @@ lock() {
 # target/mpich, brought up to date. MPICH_BUILD is the folder in the cache that it was built in.
 need_mpich() {
     MPICH=${FERRY_MPICH:-$ROOT/target/mpich}
-    [[ ${FERRY_MPICH-} ]] || "$ROOT/ci/install" --prefix "$MPICH"
+    if [[ ! ${FERRY_MPICH-} ]]; then
+        need_packages gfortran
+        "$ROOT/ci/install" --prefix "$MPICH"
+    fi
     [[ -f $MPICH/share/ferry/build ]] || die "$MPICH was not installed by ci/install"
     MPICH_BUILD=$(head -n 1 "$MPICH/share/ferry/build")
     export MPICH MPICH_BUILD FERRY_MPICH=$MPICH
