@@ -10,14 +10,15 @@
 FerryFlags ferry_flags;
 static const char *own_card;
 
-int ferry_mpi_error(int class, const char *format, ...)
+/* MPICH's extracterrmsgs passes over a call whose class is a variable of any other name. */
+int ferry_mpi_error(int errclass, const char *format, ...)
 {
     char text[MPI_MAX_ERROR_STRING];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    return MPIR_Err_create_code(MPI_SUCCESS, MPIR_ERR_RECOVERABLE, __func__, __LINE__, class,
+    return MPIR_Err_create_code(MPI_SUCCESS, MPIR_ERR_RECOVERABLE, __func__, __LINE__, errclass,
                                 "**ferry", "**ferry %s", text);
 }
 

@@ -84,7 +84,7 @@ FERRY_INLINE FerryEnvelope ferry_envelope(int source, int tag, int context)
 /* ferry_netmod.c */
 extern FerryFlags ferry_flags;
 extern MPIDI_Comm_ops_t ferry_comm_ops;
-int ferry_mpi_error(int class, const char *format, ...) __attribute__((cold, format(printf, 2, 3)));
+int ferry_mpi_error(int errclass, const char *format, ...) __attribute__((cold, format(printf, 2, 3)));
 int ferry_stopped(void);
 int ferry_card_of(const char *business_card, char card[MPI_MAX_PORT_NAME]);
 int ferry_look_up_card(MPIDI_PG_t * group, int rank, char card[MPI_MAX_PORT_NAME]);
