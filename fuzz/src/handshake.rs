@@ -1,0 +1,59 @@
+//! Any bytes, as a business card and as each part of the handshake.
+
+use ferry::card::{Card, MAX_LEN, Secret, VERSION};
+use ferry::transport::handshake::{Hello, Ready, Reply, check_preamble, decode, encode, preamble};
+use ferry::transport::tcp::address::candidates;
+use ferry::transport::verbs::Address;
+use ferry::transport::verbs::port::Gid;
+
+pub fn check(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    check_card(&text);
+    // A right prefix lets the input reach the body's decoder.
+    check_card(&format!("{VERSION}-{}-{text}", text.len()));
+    if let Ok(card) = decode::<Card>(input) {
+        check_card(&card.to_string());
+    }
+
+    if let Some(bytes) = input.first_chunk() {
+        let secret = Secret([7; 16]);
+        assert_eq!(check_preamble(bytes, &secret).is_ok(), *bytes == *preamble(&secret));
+    }
+    if let Ok(hello) = decode::<Hello>(input) {
+        assert_eq!(decode::<Hello>(&encode(&hello)[2..]).unwrap(), hello);
+        hello.verbs.iter().for_each(|address| check_address(address, 0));
+    }
+    if let Ok(reply) = decode::<Reply>(input) {
+        assert_eq!(decode::<Reply>(&encode(&reply)[2..]).unwrap(), reply);
+        if let Reply::Welcome(Ok((address, gid))) = reply {
+            check_address(&address, gid.into());
+        }
+    }
+    if let Ok(ready) = decode::<Ready>(input) {
+        assert_eq!(decode::<Ready>(&encode(&ready)[2..]).unwrap(), ready);
+    }
+}
+
+fn check_card(text: &str) {
+    let Ok(card) = text.parse::<Card>() else { return };
+    assert!(text.len() <= MAX_LEN && card.port != 0);
+    assert!(!candidates(&card, 0, &[]).is_empty());
+    assert_eq!(card.to_string().parse(), Ok(card));
+}
+
+/// Whatever a peer claims, a path is either refused or fit to hand to the device.
+fn check_address(theirs: &Address, chosen_gid: usize) {
+    let gid = |index, address: &str| Gid { index, address: address.parse().unwrap(), is_roce_v2: index > 0 };
+    let ours = Address {
+        gids: vec![gid(0, "fe80::1"), gid(1, "::ffff:192.0.2.1"), gid(2, "2001:db8::1")],
+        mtu: 4096,
+        ..theirs.clone()
+    };
+    for gids in ours.pair_gids(theirs).into_iter().chain([(chosen_gid, 0)]) {
+        if let Ok(path) = ours.path_to(theirs, gids, 1, 0) {
+            assert!((1..=5).contains(&path.mtu) && 128 << path.mtu <= theirs.mtu);
+            assert!(path.queue_pair < 1 << 24 && path.receive_psn < 1 << 24);
+            assert!(theirs.credits > 0 && theirs.max_message > 0);
+        }
+    }
+}

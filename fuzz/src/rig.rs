@@ -1,0 +1,269 @@
+//! One real engine with two peers, whose streams the caller writes by hand.
+
+use std::collections::VecDeque;
+use std::sync::LazyLock;
+
+use ferry::card::{Card, Secret};
+use ferry::config::Settings;
+use ferry::engine::frame::Frame;
+use ferry::engine::{Endpoint, Engine, Envelope, Event, Host, Identity, Receive, Request};
+use ferry::memory::{Buffer, Lease};
+use ferry::stats::Stats;
+use ferry::transport::{Answer, Caller, Knock, PeerId, Remote, Signal, Transport, Window};
+
+/// Each is also that peer's rank and endpoint.
+pub const SUSPECT: PeerId = PeerId(0);
+pub const BYSTANDER: PeerId = PeerId(1);
+pub const EAGER_LIMIT: usize = 64;
+pub const WINDOW: usize = 48;
+/// What surrounds every buffer, to show a write out of bounds.
+const FENCE: [u8; 8] = *b"untouchd";
+
+/// Takes all output at once, and gives whatever it has been fed.
+#[derive(Default)]
+pub struct Script {
+    pub output: [Vec<u8>; 2],
+    pub is_released: [bool; 2],
+    pub leases: usize,
+    /// The ids of the remote writes that have not been reported.
+    pub writes: Vec<u32>,
+    signals: VecDeque<Signal>,
+    input: Vec<u8>,
+    inbox: Vec<u8>,
+}
+
+impl Transport for Script {
+    fn dial(&mut self, peer: PeerId, _: Card, _: Caller) {
+        self.signals.push_back(Signal::Opened(peer));
+    }
+
+    fn answer(&mut self, _: Knock, _: Answer) {
+        unreachable!("nobody knocks")
+    }
+
+    fn release(&mut self, peer: PeerId) {
+        self.is_released[peer.index()] = true;
+        self.signals.retain(|signal| signal.peer() != Some(peer));
+    }
+
+    fn poll(&mut self) {}
+
+    fn next_signal(&mut self) -> Option<Signal> {
+        self.signals.pop_front()
+    }
+
+    fn read(&mut self, _: PeerId, direct: &mut [u8], _: usize) -> usize {
+        let len = direct.len().min(self.input.len());
+        direct[..len].copy_from_slice(&self.input[..len]);
+        self.inbox.extend(self.input.drain(..).skip(len));
+        len
+    }
+
+    fn inbox(&self) -> &[u8] {
+        &self.inbox
+    }
+
+    fn clear_inbox(&mut self) {
+        self.inbox.clear();
+    }
+
+    fn eager_limit(&self, peer: PeerId) -> Option<usize> {
+        (!self.is_released[peer.index()]).then_some(EAGER_LIMIT)
+    }
+
+    fn append(&mut self, peer: PeerId, _: usize, most: usize) -> Option<&mut [u8]> {
+        let output = &mut self.output[peer.index()];
+        let start = output.len();
+        output.resize(start + most, 0);
+        Some(&mut output[start..])
+    }
+
+    fn write(&mut self, _: PeerId, _: &[u8]) -> Option<usize> {
+        None
+    }
+
+    fn flush(&mut self, _: PeerId) -> bool {
+        true
+    }
+
+    fn drain(&mut self, _: PeerId) -> bool {
+        true
+    }
+
+    fn expose(&mut self, _: PeerId, buffer: &Buffer) -> Option<Window> {
+        buffer.address()?;
+        self.leases += 1;
+        Some(Window { remote: Remote { address: 0, key: 0 }, len: buffer.len().min(WINDOW), lease: Lease(0) })
+    }
+
+    fn conceal(&mut self, _: Lease) {
+        self.leases = self.leases.checked_sub(1).expect("a lease was returned twice");
+    }
+
+    fn write_remote(&mut self, _: PeerId, _: &Buffer, _: Remote, id: u32, _: u16) -> bool {
+        self.writes.push(id);
+        true
+    }
+
+    fn ticks(&self) -> u64 {
+        0
+    }
+
+    fn add_stats(&self, _: &mut Stats) {}
+}
+
+/// For each request: the source that it names, if it is a receive, and the scattered bytes that it has left.
+#[derive(Default)]
+pub struct Ledger(Vec<(Option<i32>, usize)>);
+
+impl Ledger {
+    fn spend(&mut self, request: Request, len: usize) {
+        let left = &mut self.0[request.0].1;
+        *left = left.checked_sub(len).expect("a scattered buffer was overrun");
+    }
+}
+
+impl Host for Ledger {
+    fn pack(&mut self, request: Request, into: &mut [u8]) {
+        self.spend(request, into.len());
+    }
+
+    fn unpack(&mut self, request: Request, from: &[u8]) {
+        self.spend(request, from.len());
+    }
+
+    fn claim(&mut self, _: Request) {}
+
+    fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {
+        self.0[request.0].0 == Some(endpoint.0 as i32)
+    }
+
+    fn identify(&mut self, _: &Caller) -> Identity {
+        Identity::Finished
+    }
+
+    fn bind(&mut self, _: Endpoint, _: PeerId) {}
+}
+
+pub struct Rig {
+    pub engine: Engine<Script, Ledger>,
+    /// Whether each request has yet to end.
+    pub is_pending: Vec<bool>,
+    /// Why each peer was lost.
+    pub causes: [Option<Box<str>>; 2],
+    pub packet_bytes: Vec<u8>,
+    memory: Vec<Vec<u8>>,
+}
+
+pub fn envelope(context: u16, source: PeerId, tag: i32) -> Envelope {
+    Envelope { context, source: source.0 as i32, tag }
+}
+
+pub fn eager(envelope: Envelope, payload: &[u8]) -> Vec<u8> {
+    [&Frame::Eager { envelope, id: 0, size: payload.len(), is_sync: false }.encode(), payload].concat()
+}
+
+impl Rig {
+    pub fn with_pool(requests: usize) -> Self {
+        static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
+        let settings = Settings { requests, ..DEFAULTS.clone() };
+        let mut engine = Engine::new(Script::default(), Ledger::default(), &settings, 0);
+        for peer in [SUSPECT, BYSTANDER] {
+            let (secret, addresses) = (Secret([0; 16]), Vec::new());
+            let card = Card {
+                secret,
+                host: 0,
+                port: 0,
+                addresses,
+                listens_everywhere: false,
+                has_verbs: false,
+                notices: 0,
+            };
+            assert_eq!(engine.connect(Endpoint(peer.index()), card, Caller::Port { tag: 0 }), peer);
+        }
+        let mut rig =
+            Self { engine, is_pending: vec![], causes: [None, None], packet_bytes: vec![], memory: vec![] };
+        rig.run();
+        rig
+    }
+
+    fn lend(&mut self, source: Option<i32>, len: usize, is_contiguous: bool) -> (Request, Buffer) {
+        self.engine.host().0.push((source, if is_contiguous { 0 } else { len }));
+        self.is_pending.push(true);
+        self.memory.push([&FENCE, &vec![0; len][..], &FENCE].concat());
+        let start = self.memory.last_mut().unwrap().as_mut_ptr().wrapping_add(FENCE.len());
+        let buffer = if is_contiguous {
+            // SAFETY: the bytes outlive the engine, and are looked at only once their request has ended.
+            unsafe { Buffer::contiguous(start, len) }
+        } else {
+            Buffer::scattered(len)
+        };
+        (Request(self.memory.len() - 1), buffer)
+    }
+
+    pub fn post(&mut self, pattern: Envelope, len: usize, is_contiguous: bool) -> Request {
+        let (request, buffer) = self.lend(Some(pattern.source), len, is_contiguous);
+        if self.engine.post(pattern, Receive { request, buffer }).is_some() {
+            self.end(request);
+        }
+        request
+    }
+
+    /// Returns the request, and the message's id on the wire.
+    pub fn send(&mut self, to: PeerId, len: usize, is_contiguous: bool, is_sync: bool) -> (Request, u32) {
+        let (request, buffer) = self.lend(None, len, is_contiguous);
+        (request, self.engine.send(to, envelope(0, to, 0), buffer, request, is_sync))
+    }
+
+    pub fn end(&mut self, request: Request) {
+        assert!(std::mem::take(&mut self.is_pending[request.0]), "{request:?} ended twice");
+        let memory = &self.memory[request.0];
+        assert!(memory.starts_with(&FENCE) && memory.ends_with(&FENCE), "{request:?} was overrun");
+    }
+
+    pub fn received(&self, request: Request) -> &[u8] {
+        assert!(!self.is_pending[request.0], "{request:?} has not ended");
+        let memory = &self.memory[request.0];
+        &memory[FENCE.len()..memory.len() - FENCE.len()]
+    }
+
+    /// Delivers bytes in one read.
+    pub fn feed(&mut self, from: PeerId, bytes: &[u8]) -> Vec<Event> {
+        self.engine.transport().input = bytes.into();
+        self.signal(Signal::Readable(from))
+    }
+
+    /// As in a real transport, nothing comes from a peer that has been released.
+    pub fn signal(&mut self, signal: Signal) -> Vec<Event> {
+        let script = self.engine.transport();
+        if signal.peer().is_none_or(|peer| !script.is_released[peer.index()]) {
+            script.signals.push_back(signal);
+        }
+        self.run()
+    }
+
+    /// Runs a round, and returns its events, but for those of packets.
+    pub fn run(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        self.engine.poll();
+        while let Some(event) = self.engine.next_event() {
+            match &event {
+                Event::Packet { bytes, .. } => {
+                    self.packet_bytes.extend_from_slice(&self.engine.inbox()[bytes.clone()]);
+                    continue;
+                }
+                Event::Sent { request, .. }
+                | Event::Received { request, .. }
+                | Event::ReceiveFailed { request, .. }
+                | Event::Revoked { request } => self.end(*request),
+                Event::Lost { endpoint, cause } => {
+                    assert_eq!(self.causes[endpoint.0].replace(cause.clone()), None)
+                }
+                _ => {}
+            }
+            events.push(event);
+        }
+        self.engine.audit().unwrap();
+        events
+    }
+}
