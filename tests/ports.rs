@@ -1,0 +1,204 @@
+//! The choice of an RDMA port and of the path between two, on made-up hardware.
+
+use ferry::config::{DeviceFilter, Settings};
+use ferry::transport::Place;
+use ferry::transport::verbs::port::{Gid, LinkLayer, Port, choose};
+use ferry::transport::verbs::{Address, Path};
+
+const V1: bool = false;
+const V2: bool = true;
+
+fn roce(device: &str, gids: &[(&str, bool)]) -> Port {
+    let gid = |(index, &(address, is_roce_v2)): (u8, &(&str, bool))| Gid {
+        index,
+        address: address.parse().unwrap(),
+        is_roce_v2,
+    };
+    Port {
+        device: device.into(),
+        number: 1,
+        state: "active",
+        rate_gbps: 100.0,
+        mtu: 4096,
+        max_message: 1 << 30,
+        gids: (0..).zip(gids).map(gid).collect(),
+        pkeys: vec![0xffff],
+        ..Port::default()
+    }
+}
+
+fn infiniband(device: &str) -> Port {
+    Port { link_layer: LinkLayer::InfiniBand, lid: 7, manager_lid: 1, ..roce(device, &[("fe80::1", V1)]) }
+}
+
+/// The device that each of a node's first four ranks takes, or `-`.
+fn taken(ports: &[Port], settings: &Settings, numa_node: Option<u32>) -> String {
+    let device = |local_rank| {
+        let verdicts = choose(ports, settings, &Place { local_rank, numa_node });
+        assert!(verdicts.iter().filter(|verdict| verdict.is_none()).count() <= 1);
+        verdicts.iter().position(Option::is_none).map_or("-", |index| &ports[index].device)
+    };
+    (0..4).map(device).collect()
+}
+
+fn assert_passed_over(port: Port, settings: &Settings, reason: &str) {
+    let good = Port {
+        gids: vec![Gid { index: 3, ..infiniband("").gids[0] }],
+        pkeys: vec![0x8001],
+        ..infiniband("b")
+    };
+    let ports = [port, good];
+    assert_eq!(taken(&ports, settings, None), "bbbb", "{reason}");
+    let verdict = choose(&ports, settings, &Place::default()).remove(0).unwrap();
+    assert!(verdict.contains(reason), "{verdict}");
+}
+
+#[test]
+fn a_worse_port_is_passed_over_though_it_comes_first() {
+    let (a, usual) = (|| infiniband("a"), &Settings::default());
+    assert_passed_over(Port { state: "down", rate_gbps: 400.0, ..a() }, usual, "its state is down");
+    assert_passed_over(Port { state: "init", ..a() }, usual, "start a subnet manager");
+    assert_passed_over(Port { rate_gbps: 2.5, ..a() }, usual, "b:1 is faster");
+    assert_passed_over(Port { defect: Some("it is iWARP".into()), ..a() }, usual, "iWARP");
+    assert_passed_over(roce("a", &[]), usual, "it has no GID");
+    let unaddressed = roce("a", &[("fe80::1", V2), ("::ffff:169.254.0.1", V2)]);
+    assert_passed_over(Port { rate_gbps: 400.0, ..unaddressed }, usual, "no routable address");
+    assert_passed_over(roce("a", &[("::ffff:192.0.2.1", V2)]), usual, "another fabric");
+}
+
+#[test]
+fn settings_rule_ports_out_and_are_named_for_it() {
+    let (fast, usual) = (|| Port { rate_gbps: 400.0, ..infiniband("a") }, Settings::default);
+    for list in ["b", "^a", "a:2,b:1"] {
+        assert_passed_over(
+            fast(),
+            &Settings { devices: DeviceFilter::parse(list).unwrap(), ..usual() },
+            "DEVICES",
+        );
+    }
+    assert_passed_over(fast(), &Settings { gid_index: Some(3), ..usual() }, "GID_INDEX); it has [0]");
+    assert_passed_over(fast(), &Settings { pkey: Some(1), ..usual() }, "partition 0x0001");
+}
+
+#[test]
+fn no_port_is_taken_when_none_is_up() {
+    let ports = ["down", "armed"].map(|state| Port { state, ..infiniband("a") });
+    assert_eq!(taken(&ports, &Settings::default(), None), "----");
+    assert_eq!(taken(&[], &Settings::default(), None), "----");
+}
+
+#[test]
+fn ranks_spread_over_the_nearest_equal_ports_of_one_fabric() {
+    let usual = &Settings::default();
+    let mut ports =
+        [("a", 0), ("b", 1), ("c", 1)].map(|(name, node)| Port { numa_node: Some(node), ..infiniband(name) });
+    let on_nodes = [None, Some(0), Some(1), Some(2)].map(|node| taken(&ports, usual, node));
+    assert_eq!(on_nodes, ["abca", "aaaa", "bcbc", "abca"]);
+    ports[1].manager_lid = 2;
+    assert_eq!(taken(&ports, usual, None), "acac");
+    ports[0].rate_gbps = 200.0;
+    assert_eq!(taken(&ports, usual, Some(1)), "aaaa", "speed counts for more than nearness");
+}
+
+#[test]
+fn a_partition_is_found_as_a_full_member_if_possible() {
+    let port = Port { pkeys: vec![0xffff, 0x0001, 0x8001, 0x0002, 0], ..infiniband("a") };
+    let index = |pkey| port.pkey_index(&Settings { pkey, ..Settings::default() });
+    assert_eq!([None, Some(1), Some(0x8001), Some(0x8002)].map(index), [0, 2, 2, 3].map(Some));
+    assert_eq!([Some(3), Some(0x8000)].map(index), [None, None]);
+}
+
+/// The paths of a callee and of its caller, as the handshake makes them.
+fn connect(callee: &Port, caller: &Port, settings: &Settings) -> Result<[Path; 2], String> {
+    let mut ours = Address { queue_pair: 1, psn: 10, ..Address::of(callee, settings) };
+    let theirs = Address { queue_pair: 2, psn: 20, ..Address::of(caller, settings) };
+    let gids = ours.pair_gids(&theirs)?;
+    let there = ours.path_to(&theirs, gids, 1, 0)?;
+    ours.gids = vec![ours.gids[gids.0]];
+    Ok([there, theirs.path_to(&ours, (gids.1, 0), 1, 0)?])
+}
+
+/// The GID that each end sends from, having checked that the other end sends to it.
+fn paired(ports: [&Port; 2], settings: &Settings) -> [(String, bool); 2] {
+    let paths = connect(ports[0], ports[1], settings).unwrap();
+    [0, 1].map(|end| {
+        let gid = ports[end].gids[usize::from(paths[end].global.unwrap().0)];
+        assert_eq!(paths[1 - end].global.unwrap().1, gid.address.octets());
+        (gid.address.to_string(), gid.is_roce_v2)
+    })
+}
+
+#[test]
+fn roce_pairs_the_closest_routable_v2_gids_in_any_order() {
+    let both = |addresses: [&'static str; 3]| addresses.map(|it| [(it, V1), (it, V2)]).concat();
+    let mut ours = both(["fe80::1", "::ffff:198.51.100.1", "::ffff:192.0.2.1"]);
+    let mut theirs = both(["fe80::3", "::ffff:203.0.113.2", "::ffff:192.0.2.200"]);
+    let (mut rng, usual) = (fastrand::Rng::with_seed(1), Settings::default());
+    for _ in 0..200 {
+        let gids = paired([&roce("a", &ours), &roce("b", &theirs)], &usual);
+        assert_eq!(gids, [("::ffff:192.0.2.1".into(), V2), ("::ffff:192.0.2.200".into(), V2)]);
+        rng.shuffle(&mut ours);
+        rng.shuffle(&mut theirs);
+    }
+}
+
+#[test]
+fn roce_falls_back_to_what_both_ends_have() {
+    let usual = Settings::default();
+    let full =
+        roce("a", &[("fe80::1", V1), ("fe80::1", V2), ("::ffff:192.0.2.1", V1), ("::ffff:192.0.2.1", V2)]);
+    let old = roce("b", &[("fe80::2", V1), ("::ffff:192.0.2.2", V1)]);
+    assert_eq!(paired([&full, &old], &usual)[0], ("::ffff:192.0.2.1".into(), V1));
+    let unaddressed = roce("b", &[("fe80::2", V1), ("fe80::2", V2)]);
+    assert_eq!(paired([&full, &unaddressed], &usual)[0], ("fe80::1".into(), V2));
+    let forced = Settings { gid_index: Some(0), ..usual };
+    assert_eq!(paired([&full, &full], &forced)[0], ("fe80::1".into(), V1));
+}
+
+#[test]
+fn ports_with_nothing_in_common_say_so() {
+    let (usual, v2) = (&Settings::default(), roce("a", &[("::ffff:192.0.2.1", V2)]));
+    for gid in [("::ffff:192.0.2.2", V1), ("2001:db8::2", V2)] {
+        assert!(connect(&v2, &roce("b", &[gid]), usual).unwrap_err().contains("no GIDs of the same kind"));
+    }
+    assert!(connect(&v2, &infiniband("b"), usual).unwrap_err().contains("Ethernet and the other InfiniBand"));
+}
+
+#[test]
+fn infiniband_goes_by_lid_at_the_smaller_mtu() {
+    let (callee, caller) = (infiniband("a"), Port { lid: 9, mtu: 1024, ..infiniband("b") });
+    let [there, back] = connect(&callee, &caller, &Settings::default()).unwrap();
+    assert_eq!([&there, &back].map(|it| (it.lid, it.global, it.mtu)), [(9, None, 3), (7, None, 3)]);
+    assert_eq!(
+        [there, back].map(|it| (it.queue_pair, it.send_psn, it.receive_psn)),
+        [(2, 10, 20), (1, 20, 10)]
+    );
+}
+
+#[test]
+fn infiniband_takes_a_global_header_at_both_ends_if_either_needs_one() {
+    let elsewhere = Port { gids: roce("", &[("fec0:0:0:1::2", V1)]).gids, ..infiniband("b") };
+    for other in [elsewhere, Port { needs_global_header: true, ..infiniband("b") }] {
+        assert_eq!(paired([&infiniband("a"), &other], &Settings::default())[0].0, "fe80::1");
+    }
+}
+
+#[test]
+fn a_malformed_address_makes_no_path() {
+    let ours = Address::of(&infiniband("a"), &Settings::default());
+    let flaws: [fn(&mut Address); 7] = [
+        |it| it.credits = 0,
+        |it| it.credits = 257,
+        |it| it.mtu = 0,
+        |it| it.mtu = 8192,
+        |it| it.max_message = 0,
+        |it| it.gids.clear(),
+        |it| it.link_layer = LinkLayer::Ethernet,
+    ];
+    for flaw in flaws {
+        let mut theirs = ours.clone();
+        flaw(&mut theirs);
+        assert!(ours.path_to(&theirs, (0, 0), 1, 0).is_err(), "{theirs:?}");
+    }
+    assert!(ours.path_to(&ours, (0, 0), 1, 0).is_ok() && ours.path_to(&ours, (1, 0), 1, 0).is_err());
+}
