@@ -1,0 +1,237 @@
+//! The network between the ranks. Nothing in it moves until it is told to, and then one thing at a time.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use fastrand::Rng;
+use ferry::transport::{PeerId, Remote, Signal};
+use slab::Slab;
+
+use crate::plan::Plan;
+use crate::stream::{Mark, Stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The call has not been admitted yet.
+    Calling,
+    Knocking,
+    Admitted,
+    Open,
+    Lost,
+    Released,
+}
+
+/// A remote write. It has landed once `bytes` is empty.
+pub struct Write {
+    pub source: Range<usize>,
+    pub bytes: Vec<u8>,
+    pub to: Remote,
+    pub id: u32,
+    pub slot: u16,
+}
+
+/// One end of a connection. The caller's has an even index, and the callee's the next.
+pub struct End {
+    pub rank: usize,
+    pub peer: Option<PeerId>,
+    pub phase: Phase,
+    pub is_verbs: bool,
+    /// Nothing more gets through from this end.
+    pub is_cut: bool,
+    pub output: Stream,
+    pub writes: VecDeque<Write>,
+    /// Slots whose writes have landed here, which the engine has yet to hear of.
+    landed: VecDeque<u16>,
+}
+
+pub struct Exposure {
+    pub rank: usize,
+    pub peer: PeerId,
+    pub addresses: Range<usize>,
+}
+
+pub struct Fabric {
+    pub plan: Plan,
+    pub rng: Rng,
+    pub ends: Vec<End>,
+    pub is_dead: Vec<bool>,
+    pub signals: Vec<VecDeque<Signal>>,
+    /// By lease, which is also the key.
+    pub windows: Slab<Exposure>,
+    /// How many messages each rank has begun to send to each.
+    pub messages_begun: Vec<Vec<usize>>,
+    /// What the engine that ran last has parsed, and from whom.
+    pub parsed: Vec<(usize, Mark)>,
+    /// Counts everything that happens, so that a standstill shows.
+    pub motion: u64,
+    pub calls_given_up: usize,
+}
+
+impl Fabric {
+    pub fn new(plan: Plan, rng: Rng) -> Self {
+        Self {
+            signals: (0..plan.ranks).map(|_| VecDeque::new()).collect(),
+            messages_begun: vec![vec![0; plan.ranks]; plan.ranks],
+            is_dead: vec![false; plan.ranks],
+            plan,
+            rng,
+            ends: Vec::new(),
+            windows: Slab::new(),
+            parsed: Vec::new(),
+            motion: 0,
+            calls_given_up: 0,
+        }
+    }
+
+    pub fn chance(&mut self, percent: u8) -> bool {
+        self.rng.u8(..100) < percent
+    }
+
+    pub fn ends_of(&self, rank: usize) -> impl Iterator<Item = &End> {
+        self.ends.iter().filter(move |end| end.rank == rank && end.phase != Phase::Released)
+    }
+
+    pub fn find(&self, rank: usize, peer: PeerId) -> Option<usize> {
+        self.ends.iter().position(|end| end.rank == rank && end.peer == Some(peer))
+    }
+
+    pub fn call(&mut self, from: usize, peer: PeerId, to: usize) {
+        let is_verbs = self.chance(self.plan.verbs_share);
+        self.ends.extend([(from, Some(peer)), (to, None)].map(|(rank, peer)| End {
+            rank,
+            peer,
+            phase: Phase::Calling,
+            is_verbs,
+            is_cut: false,
+            output: Stream::default(),
+            writes: VecDeque::new(),
+            landed: VecDeque::new(),
+        }));
+        if self.is_dead[to] {
+            self.release(self.ends.len() - 1);
+        }
+    }
+
+    /// Stops the traffic from an end, at any byte of what is in flight.
+    pub fn cut(&mut self, index: usize) {
+        let end = &mut self.ends[index];
+        if !std::mem::replace(&mut end.is_cut, true) {
+            let survivors = end.output.flying.drain(..).flatten().take(self.rng.usize(..100));
+            end.output.arrived.extend(Some(survivors.collect::<Vec<_>>()).filter(|it| !it.is_empty()));
+            self.motion += 1;
+        }
+    }
+
+    pub fn release(&mut self, index: usize) {
+        self.cut(index);
+        let end = &mut self.ends[index];
+        if let Some(peer) = end.peer.take() {
+            self.signals[end.rank].retain(|signal| signal.peer() != Some(peer));
+        }
+        end.phase = Phase::Released;
+        end.writes.clear();
+    }
+
+    /// Ends a dead rank's connections, and refuses the calls that come later.
+    pub fn bury(&mut self, rank: usize) {
+        self.is_dead[rank] = true;
+        for index in 0..self.ends.len() {
+            if self.ends[index].rank == rank {
+                self.release(index);
+            }
+        }
+    }
+
+    /// Whether the other end has gone, and all that came from it has been handed over.
+    pub fn has_run_dry(&self, index: usize) -> bool {
+        let other = &self.ends[index ^ 1];
+        let has_unread = self.ends[index].phase == Phase::Open && !other.output.arrived.is_empty();
+        other.is_cut && !has_unread && self.ends[index].landed.is_empty()
+    }
+
+    /// Lets each kind of thing that is under way at an end take a step, with this chance.
+    pub fn advance(&mut self, index: usize, percent: u8) {
+        let steps = [
+            Self::open,
+            Self::deliver_chunk,
+            Self::return_credits,
+            Self::advance_write,
+            Self::report_landing,
+        ];
+        for step in steps {
+            if self.chance(percent) && step(self, index).is_some() {
+                self.motion += 1;
+            }
+        }
+    }
+
+    fn signal(&mut self, index: usize, signal: impl FnOnce(PeerId) -> Signal) {
+        let end = &self.ends[index];
+        self.signals[end.rank].extend(end.peer.map(signal));
+    }
+
+    /// The caller's end opens first.
+    fn open(&mut self, index: usize) -> Option<()> {
+        let (end, other) = (&self.ends[index], &self.ends[index ^ 1]);
+        match (index % 2, end.phase, other.phase) {
+            _ if other.is_cut && end.phase != Phase::Admitted => return None,
+            (1, Phase::Calling, _) => self.ends[index].phase = Phase::Knocking,
+            (0, Phase::Calling, Phase::Admitted) | (1, Phase::Admitted, Phase::Open) => {
+                self.ends[index].phase = Phase::Open;
+                self.signal(index, Signal::Opened);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn deliver_chunk(&mut self, index: usize) -> Option<()> {
+        let End { output, is_cut, .. } = &mut self.ends[index];
+        let chunk = output.flying.pop_front()?;
+        output.arrived.extend((!*is_cut).then_some(chunk));
+        Some(())
+    }
+
+    fn return_credits(&mut self, index: usize) -> Option<()> {
+        (std::mem::take(&mut self.ends[index].output.credits_owed) > 0).then_some(())
+    }
+
+    /// Writes keep no order with the stream, and the news of one reaches its two ends in either order.
+    fn advance_write(&mut self, index: usize) -> Option<()> {
+        if self.ends[index].is_cut || self.ends[index ^ 1].phase != Phase::Open {
+            return None;
+        }
+        let Write { bytes, to, id, slot, .. } = self.ends[index].writes.front_mut()?;
+        let (bytes, to, id, slot) = (std::mem::take(bytes), *to, *id, *slot);
+        if bytes.is_empty() {
+            self.ends[index].writes.pop_front();
+            self.signal(index, |peer| Signal::Written { peer, id });
+            return Some(());
+        }
+        let (target, start) = (&mut self.ends[index ^ 1], to.address as usize);
+        let window = self.windows.get(to.key as usize).expect("a write into a concealed window");
+        assert_eq!(
+            (window.rank, Some(window.peer)),
+            (target.rank, target.peer),
+            "a write into another's window"
+        );
+        assert!(window.addresses.start <= start && start + bytes.len() <= window.addresses.end);
+        // SAFETY: the bytes lie in a window, and so in a receive's buffer, which lasts as long as the run.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).copy_from(bytes.as_ptr(), bytes.len()) };
+        target.landed.push_back(slot);
+        Some(())
+    }
+
+    fn report_landing(&mut self, index: usize) -> Option<()> {
+        let slot = self.ends[index].landed.pop_front()?;
+        self.signal(index, |peer| Signal::Landed { peer, slot });
+        Some(())
+    }
+
+    /// Whether a device could still read or write any of these addresses.
+    pub fn can_touch(&self, addresses: &Range<usize>) -> bool {
+        let sources = self.ends.iter().flat_map(|end| &end.writes).map(|write| &write.source);
+        let windows = self.windows.iter().map(|(_, window)| &window.addresses);
+        sources.chain(windows).any(|range| addresses.contains(&range.start))
+    }
+}

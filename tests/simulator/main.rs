@@ -1,0 +1,81 @@
+//! Real engines on a simulated network, checked at every step against a plain model of MPI's matching.
+//!
+//! A seed decides everything. `FERRY_SEEDS=17` replays one, and `FERRY_SEEDS=0..100000` runs a range:
+//!
+//! ```text
+//! FERRY_SEEDS=0..100000 cargo test --test simulator seeds -- --nocapture
+//! ```
+
+mod actions;
+mod adapter;
+mod events;
+mod fabric;
+mod flood;
+mod model;
+mod plan;
+mod program;
+mod stream;
+mod world;
+
+use std::ops::Range;
+
+use world::{Tally, World};
+
+const USUAL_SEEDS: Range<u64> = 0..1500;
+
+/// A run of the usual seeds that never saw one of these would prove less than it seems to.
+const EXPECTED: [&str; 21] = [
+    "broken connection",
+    "byte streamed",
+    "byte written remotely",
+    "cancel too late",
+    "cancelled send",
+    "close that allows another call",
+    "copied send",
+    "crossed call",
+    "death",
+    "failed matched receive",
+    "failed posted receive",
+    "failed send",
+    "held send",
+    "last close",
+    "matched probe",
+    "packet",
+    "receive",
+    "revoked receive",
+    "send",
+    "truncated receive",
+    "wait for the request pool",
+];
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("FERRY_SEEDS").ok().filter(|text| !text.is_empty())?;
+    let seeds = match text.split_once("..") {
+        Some((first, end)) => first.parse().and_then(|first| Ok(first..end.parse()?)),
+        None => text.parse().map(|seed: u64| seed..seed.saturating_add(1)),
+    };
+    let seeds = seeds.ok().filter(|seeds| !seeds.is_empty());
+    Some(seeds.unwrap_or_else(|| panic!("FERRY_SEEDS={text} is not valid: expected SEED or FIRST..END")))
+}
+
+fn run(seed: u64) -> Tally {
+    std::panic::catch_unwind(|| World::new(seed).run())
+        .unwrap_or_else(|_| panic!("replay this with FERRY_SEEDS={seed}: {:?}", World::new(seed).plan))
+}
+
+#[test]
+fn seeds_agree_with_the_model() {
+    let (seeds, mut total) = (chosen_seeds().unwrap_or(USUAL_SEEDS), Tally::default());
+    seeds.clone().flat_map(|seed| run(seed).0).for_each(|(what, count)| total.add(what, count));
+    println!("seeds {seeds:?}: {:#?}", total.0);
+    if seeds == USUAL_SEEDS {
+        for what in EXPECTED {
+            assert!(total.0.get(what).is_some_and(|&count| count >= 100), "too few of: {what}");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    (0..20).for_each(|seed| assert_eq!(run(seed).0, run(seed).0));
+}

@@ -1,0 +1,61 @@
+//! What a seed fixes for a whole run. Each seed leaves some features out, so that others get to go deep.
+
+use fastrand::Rng;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub ranks: usize,
+    pub steps: usize,
+    pub requests: usize,
+    pub merges: bool,
+    pub keeps_connections: bool,
+    /// Whether a lost peer fails the receives from any source.
+    pub fails_wildcards: bool,
+    pub tags: i32,
+    pub max_size: usize,
+
+    pub eager_limit: usize,
+    /// Send buffers, which a rank's connections share, and the most bytes in one.
+    pub buffers: usize,
+    pub max_chunk: usize,
+    /// How many chunks of one connection may be unread, and how many of those in flight.
+    pub credits: usize,
+    pub queue_depth: usize,
+    pub max_read: usize,
+    pub max_window: usize,
+    /// In percent: connections that are like verbs, not TCP, and registrations that are refused.
+    pub verbs_share: u8,
+    pub refusal_share: u8,
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Plan {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let max_size = pick(rng, &[8, 40, 40, 200, 200, 20_000]);
+        // Large messages in tiny pieces would take long, and show nothing new.
+        let mut piece = || pick(rng, &[3, 17, 60, 60, 300, 9000]) * (1 + max_size / 200);
+        let (max_chunk, max_read, max_window) = (piece(), piece(), piece());
+        Self {
+            ranks: rng.usize(2..=4),
+            steps: rng.usize(50..400),
+            requests: pick(rng, &[1, 1, 2, 4, 64]),
+            merges: rng.bool(),
+            keeps_connections: rng.u8(..4) == 0,
+            fails_wildcards: rng.bool(),
+            tags: pick(rng, &[1, 2, 4]),
+            max_size,
+            eager_limit: pick(rng, &[0, max_size / 4, max_size / 2, max_size]),
+            buffers: pick(rng, &[1, 2, 16]),
+            max_chunk,
+            credits: pick(rng, &[1, 2, 8, 32]),
+            queue_depth: pick(rng, &[1, 4, 32]),
+            max_read,
+            max_window,
+            verbs_share: pick(rng, &[0, 50, 100, 100]),
+            refusal_share: pick(rng, &[0, 30]),
+        }
+    }
+}

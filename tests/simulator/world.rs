@@ -1,0 +1,220 @@
+//! One run: random steps with faults, and then a calm in which everything must drain.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use fastrand::Rng;
+use ferry::engine::Envelope;
+
+use crate::actions::{Action, CONTEXTS, OPTIONAL, USUAL};
+use crate::fabric::{Fabric, Phase};
+use crate::model::{Fate, IGNORED_TAG_BIT, Model};
+use crate::plan::{Plan, pick};
+use crate::program::{Program, Purpose, Rank};
+
+const MAX_ROUNDS: usize = 100_000;
+
+/// How often each noteworthy thing has happened.
+#[derive(Debug, Default)]
+pub struct Tally(pub BTreeMap<&'static str, u64>);
+
+impl Tally {
+    pub fn note(&mut self, what: &'static str) {
+        self.add(what, 1);
+    }
+
+    pub fn add(&mut self, what: &'static str, count: u64) {
+        *self.0.entry(what).or_default() += count;
+    }
+}
+
+pub struct World {
+    pub plan: Plan,
+    pub rng: Rng,
+    pub fabric: Rc<RefCell<Fabric>>,
+    pub ranks: Vec<Rank>,
+    pub model: Model,
+    /// The packet bytes that each rank has sent to each, and that have yet to come out.
+    pub packets: Vec<Vec<VecDeque<u8>>>,
+    /// The pairs of ranks that a fault has come between. Only their operations may fail.
+    pub is_broken: Vec<Vec<bool>>,
+    pub tally: Tally,
+    repertoire: Vec<Action>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let plan = Plan::draw(&mut rng);
+        let fabric = Rc::new(RefCell::new(Fabric::new(plan.clone(), rng.fork())));
+        let mut ranks: Vec<_> = (0..plan.ranks).map(|rank| Program::start(rank, &fabric)).collect();
+        ranks.iter_mut().for_each(|engine| CONTEXTS.iter().for_each(|&context| engine.attach(context)));
+        let actions = USUAL.into_iter().chain(OPTIONAL.into_iter().filter(|_| rng.bool()));
+        Self {
+            repertoire: actions.flat_map(|(action, weight)| std::iter::repeat_n(action, weight)).collect(),
+            model: Model::new(plan.ranks),
+            packets: vec![vec![VecDeque::new(); plan.ranks]; plan.ranks],
+            is_broken: vec![vec![false; plan.ranks]; plan.ranks],
+            tally: Tally::default(),
+            plan,
+            rng,
+            fabric,
+            ranks,
+        }
+    }
+
+    pub fn run(mut self) -> Tally {
+        let (has_faults, busyness) = (self.rng.u8(..3) == 0, pick(&mut self.rng, &[10, 25, 50]));
+        for _ in 0..self.plan.steps {
+            let Some(rank) = self.rng.choice(self.living()) else { break };
+            match self.rng.u8(..100) {
+                0 if has_faults => self.inject_fault(rank),
+                1..5 => self.ranks[rank].send_in_background(),
+                roll if roll < 5 + busyness => self.act(rank),
+                roll if roll % 2 == 0 => self.progress(rank, true),
+                _ => self.stir(60),
+            }
+            self.check(rank);
+        }
+        self.drain();
+        self.finish()
+    }
+
+    pub fn is_dead(&self, rank: usize) -> bool {
+        self.fabric.borrow().is_dead[rank]
+    }
+
+    fn living(&self) -> Vec<usize> {
+        (0..self.plan.ranks).filter(|&rank| !self.is_dead(rank)).collect()
+    }
+
+    pub fn act(&mut self, rank: usize) {
+        pick(&mut self.rng, &self.repertoire)(self, rank);
+    }
+
+    fn stir(&mut self, percent: u8) {
+        let fabric = &mut *self.fabric.borrow_mut();
+        (0..fabric.ends.len()).for_each(|index| fabric.advance(index, percent));
+    }
+
+    pub fn break_pair(&mut self, one: usize, other: usize) {
+        (self.is_broken[one][other], self.is_broken[other][one]) = (true, true);
+    }
+
+    /// Kills the rank, or breaks any one connection as an error completion does.
+    fn inject_fault(&mut self, rank: usize) {
+        let fabric = Rc::clone(&self.fabric);
+        let fabric = &mut *fabric.borrow_mut();
+        if self.rng.bool() {
+            (0..self.plan.ranks).for_each(|other| self.break_pair(rank, other));
+            fabric.bury(rank);
+            self.tally.note("death");
+        } else if let Some(index) = self.rng.choice(0..fabric.ends.len()) {
+            self.break_pair(fabric.ends[index].rank, fabric.ends[index ^ 1].rank);
+            [index, index ^ 1].into_iter().for_each(|index| fabric.cut(index));
+            self.tally.note("broken connection");
+        }
+    }
+
+    /// What must hold after any step of a rank's.
+    fn check(&mut self, rank: usize) {
+        if self.is_dead(rank) {
+            return;
+        }
+        let (engine, lists) = (&self.ranks[rank], &self.model.ranks[rank]);
+        engine.audit().unwrap();
+        let stats = engine.stats();
+        let depths = (stats.posted_depth as usize, stats.unexpected_depth as usize);
+        assert_eq!(depths, (lists.posted.len(), lists.unexpected.len()), "the queues of rank {rank}");
+
+        let fabric = self.fabric.borrow();
+        let leases = fabric.windows.iter().filter(|(_, window)| window.rank == rank).count();
+        assert!(leases <= self.plan.requests.min(lists.verdicts.len()), "a lease without a transfer");
+        let holds_buffers = fabric.ends_of(rank).any(|end| !end.output.staged.is_empty());
+        assert!(
+            !holds_buffers || engine.has_backlog(),
+            "a buffer and its credit are held, with no flush due"
+        );
+    }
+
+    /// Runs every rank and the network until nothing moves any more.
+    fn come_to_rest(&mut self) {
+        let living = self.living();
+        for _ in 0..MAX_ROUNDS {
+            let before = self.fabric.borrow().motion;
+            self.stir(100);
+            for &rank in &living {
+                self.progress(rank, false);
+                self.check(rank);
+            }
+            if self.fabric.borrow().motion == before {
+                return;
+            }
+        }
+        panic!("still busy after {MAX_ROUNDS} rounds");
+    }
+
+    fn drain(&mut self) {
+        // Before anything new is posted: no unmatched message may hold up a matched one, or a later one.
+        self.come_to_rest();
+        for rank in self.living() {
+            assert_eq!(self.model.ranks[rank].verdicts, [], "receives of rank {rank} are stuck");
+        }
+        for message in self.model.messages.iter().filter(|it| !self.is_broken[it.from()][it.to]) {
+            assert_ne!(
+                message.fate,
+                Fate::Underway,
+                "{:?} never reached rank {}",
+                message.envelope,
+                message.to
+            );
+        }
+
+        for rank in self.living() {
+            while let Some(&(_, request)) = self.model.ranks[rank].posted.last() {
+                self.withdraw(rank, request);
+            }
+            while self.receive_probed(rank).is_some() {}
+            while let Some(number) = self.rng.choice(&self.model.ranks[rank].unexpected) {
+                let envelope = self.model.messages[*number].envelope;
+                self.post(rank, Envelope { tag: envelope.tag & !IGNORED_TAG_BIT, ..envelope });
+            }
+        }
+        self.come_to_rest();
+    }
+
+    /// Checks that every request has ended, and that closing gives everything back.
+    fn finish(mut self) -> Tally {
+        let living = self.living();
+        // A call that waited for an earlier connection to close opens one more.
+        for _ in 0..3 {
+            for &rank in &living {
+                (0..self.plan.ranks).for_each(|other| self.try_goodbye(rank, other));
+            }
+            self.drain();
+        }
+        for rank in living {
+            let program = self.ranks[rank].host();
+            let open = program.operations.iter().filter(|it| it.is_pending || it.awaits_cancel);
+            let open: Vec<Purpose> = open.map(|it| it.purpose).collect();
+            assert!(open.is_empty(), "requests of rank {rank} never ended: {open:?}");
+            assert!(program.links.iter().all(|it| it.peer.is_none() || it.is_lost), "a close never ended");
+            let mut routes = self.packets[rank].iter().zip(&self.is_broken[rank]);
+            assert!(routes.all(|(bytes, &is_broken)| is_broken || bytes.is_empty()), "packets went missing");
+
+            let (engine, fabric) = (&self.ranks[rank], self.fabric.borrow());
+            assert_eq!((engine.audit(), engine.has_backlog()), (Ok(0), false), "rank {rank} is not idle");
+            for end in fabric.ends_of(rank).filter(|end| end.peer.is_some()) {
+                assert!(self.plan.keeps_connections, "a connection was never released");
+                assert!(end.phase == Phase::Lost || end.output.credits_used() == 0, "credits went missing");
+            }
+            let stats = engine.stats();
+            self.tally.add("byte written remotely", stats.rdma_bytes);
+            self.tally.add("byte streamed", stats.streamed_bytes);
+            self.tally.add("wait for the request pool", stats.request_stalls);
+        }
+        self.tally.add("crossed call", self.fabric.borrow().calls_given_up as u64);
+        self.tally
+    }
+}
