@@ -76,14 +76,25 @@ static int complete_held(void)
     return error;
 }
 
-static __attribute__((noinline)) int run_round(void)
+static FerryWait wait_state(int is_blocking)
 {
     static int last_completions;
     int completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
-    FerryEvent event;
-    FerryEventKind kind = ferry_poll(completions == last_completions, &event);
-    skips = ferry_has_peers ? 0 : completions == last_completions ? SKIPS_WHILE_WAITING : SKIPS_WHILE_BUSY;
+    bool has_progressed = completions != last_completions;
     last_completions = completions;
+    if (has_progressed || !MPID_nem_queue_empty(MPID_nem_mem_region.my_recvQ))
+        return FERRY_WAIT_BUSY;
+    /* A nap would hold up other threads, and shared-memory transfers that need both sides to poll. */
+    bool has_work = MPID_nem_local_lmt_pending || MPIDI_CH3I_shm_active_send || MPIDI_CH3I_shm_sendq.head;
+    return is_blocking && !has_work && !MPIR_IS_THREADED ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
+}
+
+static __attribute__((noinline)) int run_round(int is_blocking)
+{
+    FerryEvent event;
+    FerryWait wait = wait_state(is_blocking);
+    FerryEventKind kind = ferry_poll(wait, &event);
+    skips = wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
 
     for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
         int error = handle(kind, &event);
@@ -98,5 +109,5 @@ int ferry_progress(int is_blocking)
 {
     if (is_blocking && !ferry_has_peers && skips-- > 0)
         return MPI_SUCCESS;
-    return is_in_packet_handler ? MPI_SUCCESS : run_round();
+    return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);
 }

@@ -1,9 +1,14 @@
 //! Has a waiting rank give up its core, if anyone else wants it.
 //!
-//! Counting ranks would miss spawned jobs, threads and other users. So a rank that has waited a while tries
-//! yielding, and takes the core for crowded for as long as the kernel really switches it out.
+//! Counting ranks would miss spawned jobs, threads and other users, so this goes by what the kernel does. A rank
+//! that has waited a while tries yielding, and keeps on while that switches it out. Yielding alone is not enough:
+//! Hydra puts each rank in a scheduling group of its own, which gets its share whatever it yields. So a rank that
+//! keeps losing much of its core also naps, for a small part of the time that it has waited.
+
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::time::{ClockId, clock_gettime};
 
 /// Idle polls between yields, when the core seems to be this rank's alone.
 const PATIENCE: u32 = 256;
@@ -12,21 +17,25 @@ const PATIENCE: u32 = 256;
 const MAX_SPIN: u32 = 64;
 /// One wait in this many spins for long, to find out whether that pays again.
 const TRIAL_INTERVAL: u32 = 16;
-/// Yields between looks at whether any led anywhere. On a crowded core most may not, as the scheduler keeps to a
-/// process that is owed time, and Hydra puts each rank in a scheduling group of its own.
+/// Yields between looks at whether any led anywhere. On a crowded core most do not.
 const SAMPLE: u32 = 2;
 const CROWDED_SAMPLE: u32 = 2048;
+
+/// How much time others must take, beyond a quarter of the core, before this rank naps. Daemons take less.
+const MAX_LOSS: Duration = Duration::from_millis(10);
+const NAPPING_SPELL: Duration = Duration::from_millis(500);
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
 pub struct Idle {
     is_enabled: bool,
-    is_crowded: bool,
     idle_polls: u32,
-    has_yielded: bool,
+    has_rested: bool,
     spin: u32,
     waits: u32,
-    yields: u32,
-    switches: i64,
+    crowd: Crowd,
+    share: Share,
 }
 
 impl Idle {
@@ -37,37 +46,98 @@ impl Idle {
     /// Something has happened.
     #[inline]
     pub fn end_wait(&mut self) {
-        if self.has_yielded {
+        if self.has_rested {
             self.waits = self.waits.wrapping_add(1);
             self.spin = if self.waits.is_multiple_of(TRIAL_INTERVAL) { MAX_SPIN / 2 } else { self.spin / 4 };
+            self.share.wait = None;
         } else {
-            self.spin = self.spin.max(2 * self.idle_polls).min(MAX_SPIN);
+            self.spin = self.spin.max(self.idle_polls.saturating_mul(2)).min(MAX_SPIN);
         }
-        (self.idle_polls, self.has_yielded) = (0, false);
+        (self.idle_polls, self.has_rested) = (0, false);
     }
 
-    /// Counts an idle poll, and says whether to yield now.
+    /// Counts an idle poll, and says whether to [`Self::rest`].
     #[inline]
-    pub fn should_yield(&mut self) -> bool {
-        self.idle_polls += 1;
-        let is_due = self.idle_polls >= PATIENCE
-            || (self.is_crowded && (self.has_yielded || self.idle_polls > self.spin));
-        if is_due {
-            self.count_yield();
-        }
-        is_due && self.is_enabled
+    pub fn should_rest(&mut self) -> bool {
+        self.idle_polls = self.idle_polls.saturating_add(1);
+        let is_crowded = self.crowd.is_present && (self.has_rested || self.idle_polls > self.spin);
+        (is_crowded || self.idle_polls >= PATIENCE) && self.is_enabled
     }
 
+    /// Yields, or returns how long to nap instead.
+    pub fn rest(&mut self, may_nap: bool) -> Option<Duration> {
+        (self.idle_polls, self.has_rested) = (0, true);
+        let is_measured = may_nap && self.crowd.is_present;
+        if !is_measured {
+            self.share.wait = None;
+        } else if let Some(nap) = self.share.nap() {
+            return Some(nap);
+        }
+        std::thread::yield_now();
+        self.crowd.count_yield();
+        self.share.look();
+        None
+    }
+}
+
+/// Whether anything else runs on this core.
+#[derive(Default)]
+struct Crowd {
+    is_present: bool,
+    yields: u32,
+    switches: i64,
+}
+
+impl Crowd {
     fn count_yield(&mut self) {
-        (self.idle_polls, self.has_yielded, self.yields) = (0, true, self.yields + 1);
-        let sample = if self.is_crowded { CROWDED_SAMPLE } else { SAMPLE };
-        if self.yields == 1 || self.yields > sample {
+        self.yields += 1;
+        if self.yields == 1 || self.yields > if self.is_present { CROWDED_SAMPLE } else { SAMPLE } {
             let usage = getrusage(UsageWho::RUSAGE_THREAD);
             let switches = usage.map_or(0, |usage| usage.involuntary_context_switches());
-            if self.yields > 1 {
-                self.is_crowded = self.is_enabled && switches > self.switches;
-            }
+            self.is_present = self.yields > 1 && switches > self.switches;
             (self.switches, self.yields) = (switches, 1);
+        }
+    }
+}
+
+/// How much of its core this rank loses while it waits.
+#[derive(Default)]
+struct Share {
+    wait: Option<Wait>,
+    loss: Duration,
+    naps_until: Option<Instant>,
+}
+
+struct Wait {
+    began: Instant,
+    /// The time, and this thread's processor time, at the last look.
+    look: Option<(Instant, Duration)>,
+}
+
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
+}
+
+impl Share {
+    fn nap(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        let wait = self.wait.get_or_insert(Wait { began: now, look: None });
+        if self.naps_until.is_some_and(|until| now < until) {
+            wait.look = None;
+            return Some(((now - wait.began) / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+        }
+        wait.look.get_or_insert_with(|| (now, processor_time()));
+        None
+    }
+
+    fn look(&mut self) {
+        let Some(Wait { look: Some(last), .. }) = &mut self.wait else { return };
+        let (now, used) = (Instant::now(), processor_time());
+        let (then, used_then) = std::mem::replace(last, (now, used));
+        self.loss = (self.loss + (now - then) * 3 / 4).saturating_sub(used.saturating_sub(used_then));
+        if self.loss > MAX_LOSS {
+            // Napping hides the loss, so it is measured again after each spell, from close to the mark.
+            (self.naps_until, self.loss) = (Some(now + NAPPING_SPELL), MAX_LOSS * 9 / 10);
         }
     }
 }

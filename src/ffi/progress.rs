@@ -46,23 +46,33 @@ pub struct FerryEvent {
     pub flag: bool,
 }
 
-/// Starts a round of progress, and takes its first event. `is_waiting` says that nothing has completed
-/// elsewhere since the last round, so that an empty one may give the processor away.
+/// What ferry may do with the processor if a round finds nothing.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FerryWait {
+    /// The host has made progress of its own.
+    Busy,
+    MayYield,
+    /// The host is blocked, and has no work or thread that a few milliseconds would hold up.
+    MayNap,
+}
+
+/// Starts a round of progress, and takes its first event.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_poll(is_waiting: bool, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
     let polled = runtime::with(|it| {
         it.engine.poll();
         let kind = take_event(it, event);
-        if it.engine.was_busy() || !is_waiting {
+        if it.engine.was_busy() || wait == FerryWait::Busy {
             it.idle.end_wait();
-            return (kind, false);
+        } else if it.idle.should_rest()
+            && let Some(length) = it.idle.rest(wait == FerryWait::MayNap)
+        {
+            it.engine.transport().nap(length);
         }
-        (kind, it.idle.should_yield())
+        kind
     });
-    if let Some((_, true)) = polled {
-        std::thread::yield_now();
-    }
-    polled.map_or(FerryEventKind::Stopped, |(kind, _)| kind)
+    polled.unwrap_or(FerryEventKind::Stopped)
 }
 
 #[unsafe(no_mangle)]

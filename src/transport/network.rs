@@ -96,6 +96,13 @@ impl Network {
         Duration::from_secs(self.settings.link_timeout.into())
     }
 
+    /// Sleeps for this long at most, and less if a socket has news.
+    pub fn nap(&mut self, length: Duration) {
+        let hot = self.pace.hot.and_then(|peer| find(&mut self.links, peer));
+        self.poller.wait(hot.map(|link| &link.wire), length);
+        self.pace.polls_since_check = u32::MAX - 1;
+    }
+
     fn check_sockets(&mut self) {
         self.pace.polls_since_check = 0;
         for index in 0..self.poller.check() {
@@ -413,7 +420,7 @@ impl Transport for Network {
     }
 
     fn cork(&mut self, peer: PeerId) {
-        self.with_stream(peer, |_, stream, _| stream.is_corked = true);
+        self.with_stream(peer, |_, stream, _| stream.expects_more = true);
     }
 
     #[inline(never)]

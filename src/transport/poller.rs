@@ -3,7 +3,9 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::Socket;
@@ -91,6 +93,14 @@ impl Poller {
     pub fn close(&self, mut wire: Wire) {
         self.ignore(&mut wire);
         let _ = wire.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Sleeps until the set, or a socket outside it, has something.
+    pub fn wait(&self, outsider: Option<&Wire>, timeout: Duration) {
+        let set = self.epoll.0.as_fd();
+        let descriptors = [set, outsider.map_or(set, |wire| wire.socket.as_fd())];
+        let _ =
+            ppoll(&mut descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)), Some(timeout.into()), None);
     }
 
     /// Returns how many events there are for [`Self::event`].

@@ -29,9 +29,9 @@ pub struct Stream {
     /// Set when the socket is full. Its owner clears it when there is room again.
     pub is_blocked: bool,
     /// Set by its owner while more is to come. A flush clears it.
-    pub is_corked: bool,
-    /// Whether the kernel is holding back a part-filled packet.
-    owes_push: bool,
+    pub expects_more: bool,
+    /// Whether the kernel holds back a part-filled packet. `MSG_MORE` would last only until the next ACK.
+    is_corked: bool,
     /// Set by a write; its owner clears it once everything has been acknowledged.
     pub has_written: bool,
     /// The first error. Writes are dropped from then on, and reads report it when they run dry.
@@ -112,7 +112,7 @@ impl Streams {
     }
 
     pub fn write(&mut self, stream: &mut Stream, socket: &Socket, bytes: &[u8]) -> Option<usize> {
-        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes, stream.is_corked))
+        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes, stream.expects_more))
     }
 
     #[inline]
@@ -120,32 +120,33 @@ impl Streams {
         if stream.staged.is_some() || !stream.unsent.is_empty() {
             self.send(stream, socket, &[], false);
         }
-        stream.is_corked = false;
-        if std::mem::take(&mut stream.owes_push) {
-            // Setting the option, even to what it is, sends whatever waits.
-            let _ = socket.set_tcp_nodelay(true);
+        stream.expects_more = false;
+        if stream.is_corked {
+            stream.is_corked = socket.set_tcp_cork(false).is_err();
         }
         stream.unsent.is_empty()
     }
 
     /// Writes the stream's own bytes and then `more`, in one call. Returns how much of `more` went.
-    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8], is_corked: bool) -> usize {
+    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8], expects_more: bool) -> usize {
         if stream.is_blocked || stream.error.is_some() {
             return 0;
         }
         // Nothing is staged while anything is unsent.
         let staged = stream.staged.take();
         let own = staged.map_or(stream.unsent.as_slice(), |(slot, len)| &self.pool.bytes(slot)[..len]);
-        let flags = libc::MSG_NOSIGNAL | if is_corked { libc::MSG_MORE } else { 0 };
+        if expects_more && !stream.is_corked {
+            stream.is_corked = socket.set_tcp_cork(true).is_ok();
+        }
         let result = match more {
-            [] => socket.send_with_flags(own, flags),
-            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), flags),
+            [] => socket.send_with_flags(own, libc::MSG_NOSIGNAL),
+            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), libc::MSG_NOSIGNAL),
         };
         let sent = result.unwrap_or_else(|error| {
             stream.error = Some(error).filter(|error| !is_transient(error));
             0
         });
-        (stream.has_written, stream.owes_push) = (true, is_corked);
+        stream.has_written = true;
         stream.is_blocked = sent < own.len() + more.len() && stream.error.is_none();
         self.socket_stalls += u64::from(stream.is_blocked);
         let more_sent = sent.saturating_sub(own.len());
