@@ -32,6 +32,8 @@ pub enum Refusal {
 struct Entry<R> {
     registration: R,
     bytes: Range<usize>,
+    /// Where one mapping ends and the next begins, as in a heap that has grown.
+    seams: Box<[usize]>,
     access: Access,
     leases: u32,
     last_used: u64,
@@ -91,11 +93,19 @@ impl<R> Cache<R> {
             }
         };
         // Nothing can change the pages since they were pinned: the user has lent them to this transfer.
-        let is_cached = has_room && access > Access::ReadOnly && self.start_watching(&pages) == Some(true);
+        let seams = (has_room && access > Access::ReadOnly).then(|| self.start_watching(&pages)).flatten();
+        let (is_cached, seams) = (seams.is_some(), seams.unwrap_or_default());
         self.pinned_bytes += pages.len();
         let start = bytes.start;
-        let key =
-            self.entries.insert(Entry { registration, bytes, access, leases: 1, last_used: now, is_cached });
+        let key = self.entries.insert(Entry {
+            registration,
+            bytes,
+            seams,
+            access,
+            leases: 1,
+            last_used: now,
+            is_cached,
+        });
         if is_cached {
             self.cached.insert(start, key);
         }
@@ -121,26 +131,33 @@ impl<R> Cache<R> {
         if entry.bytes.end < bytes.end || entry.access < access {
             return None;
         }
-        let is_intact = self.watch.as_ref()?.is_intact(&self.pages(bytes));
+        let is_intact = self.is_intact(entry);
         self.apply_changes();
         (is_intact && self.entries.get(key)?.is_cached).then_some(key)
     }
 
-    fn start_watching(&mut self, pages: &Range<usize>) -> Option<bool> {
+    /// Returns the seams of the pages, if they can be watched.
+    fn start_watching(&mut self, pages: &Range<usize>) -> Option<Box<[usize]>> {
         let watch = self.watch.as_ref()?;
         if watch.is_intact(pages) {
             // Watched already; this fails if it is by another library.
-            return Some(watch.add(pages));
+            return watch.add(pages).then(Box::default);
         }
-        let mappings = private_mappings(pages)?;
+        let bounds = private_mappings(pages)?;
+        let [start, ref seams @ .., end] = *bounds else { return None };
         // A mapping that has silently taken an entry's place must not pass for the old one once it is watched.
-        let inside = self.cached.range(..mappings.end).rev().map(|(_, &key)| (key, &self.entries[key].bytes));
-        let inside = inside.take_while(|(_, bytes)| bytes.end > mappings.start);
-        let stale: Vec<_> =
-            inside.filter(|(_, bytes)| !watch.is_intact(&self.pages(bytes))).map(|(key, _)| key).collect();
-        let is_watched = watch.add(&mappings);
+        let inside = self.cached.range(..end).rev().map(|(_, &key)| (key, &self.entries[key]));
+        let inside = inside.take_while(|(_, entry)| entry.bytes.end > start);
+        let stale: Vec<_> = inside.filter(|(_, entry)| !self.is_intact(entry)).map(|(key, _)| key).collect();
+        let is_watched = watch.add(&(start..end));
         stale.into_iter().for_each(|key| self.forget(key));
-        Some(is_watched)
+        is_watched.then(|| seams.into())
+    }
+
+    fn is_intact(&self, entry: &Entry<R>) -> bool {
+        let Range { mut start, end } = self.pages(&entry.bytes);
+        let mut pieces = entry.seams.iter().chain([&end]).map(|&end| std::mem::replace(&mut start, end)..end);
+        self.watch.as_ref().is_some_and(|watch| pieces.all(|piece| watch.is_intact(&piece)))
     }
 
     fn pages(&self, bytes: &Range<usize>) -> Range<usize> {

@@ -156,27 +156,29 @@ impl Drop for Watch {
     }
 }
 
-/// The span of the mappings that hold these pages. `None` if any belongs to a file or is shared, as another
+/// The bounds of the mappings that hold these pages, in order. `None` if any belongs to a file or is shared, as another
 /// process can take such pages away with no event.
-pub fn private_mappings(pages: &Range<usize>) -> Option<Range<usize>> {
+pub fn private_mappings(pages: &Range<usize>) -> Option<Vec<usize>> {
     enclosing(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), pages)
 }
 
-fn enclosing(maps: &str, pages: &Range<usize>) -> Option<Range<usize>> {
-    let mut span = pages.start..pages.start;
+fn enclosing(maps: &str, pages: &Range<usize>) -> Option<Vec<usize>> {
+    let (mut bounds, mut covered) = (Vec::new(), pages.start);
     for line in maps.lines() {
         let mut fields = line.split_ascii_whitespace();
         let hex = |text| usize::from_str_radix(text, 16).ok();
         let (start, end) =
             fields.next()?.split_once('-').and_then(|(start, end)| hex(start).zip(hex(end)))?;
-        if end <= span.end {
+        if end <= covered {
             continue;
-        } else if start > span.end || !fields.next()?.ends_with('p') || fields.nth(2)? != "0" {
+        } else if start > covered || !fields.next()?.ends_with('p') || fields.nth(2)? != "0" {
             return None;
         }
-        span = span.start.min(start)..end;
-        if span.end >= pages.end {
-            return Some(span);
+        bounds.push(start);
+        covered = end;
+        if covered >= pages.end {
+            bounds.push(end);
+            return Some(bounds);
         }
     }
     None
@@ -193,8 +195,8 @@ mod tests {
                     4000-5000 rw-p 00000000 fe:00 77   /data\n\
                     5000-6000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n\
                     7000-8000 rw-p 00000000 00:00 0\n";
-        assert_eq!(enclosing(maps, &(0x2000..0x4000)), Some(0x1000..0x4000));
-        assert_eq!(enclosing(maps, &(0x7000..0x8000)), Some(0x7000..0x8000));
+        assert_eq!(enclosing(maps, &(0x2000..0x4000)), Some(vec![0x1000, 0x3000, 0x4000]));
+        assert_eq!(enclosing(maps, &(0x7000..0x8000)), Some(vec![0x7000, 0x8000]));
         for refused in [0x3000..0x5000, 0x5000..0x6000, 0x6000..0x8000, 0x7000..0x9000] {
             assert_eq!(enclosing(maps, &refused), None, "{refused:x?}");
         }
