@@ -261,6 +261,7 @@ impl Transport for Adapter {
             let write =
                 Write { source: start..start + data.len(), bytes: data.bytes()?.into(), to, id, slot };
             fabric.ends[index].writes.push_back(write);
+            fabric.motion += 1;
             Some(())
         });
         started.is_some()
