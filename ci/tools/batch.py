@@ -41,9 +41,11 @@ def run_entry(plan: Plan, entry: Entry, folder: Path) -> Result:
     # Tests write files where they run, and spawn themselves from there.
     (folder / program.name).symlink_to(program)
     words = [*entry.mpiexec_arguments, f"./{program.name}", *entry.arguments]
-    # Upstream sets this for every test, which lets one that must fail pass by hanging. Only this one needs it.
+    # Upstream sets this for every test, which lets one that must fail pass by hanging.
     own_limit = {"MPIEXEC_TIMEOUT": "3"} if entry.program == "init/timeout" else {}
-    outcome = plan.launcher.run(entry.ranks, words, {**entry.environment, **own_limit}, folder, entry.time_limit)
+    outcome = plan.launcher.run(
+        entry.ranks, words, {**entry.environment, **own_limit}, folder, entry.time_limit
+    )
     seconds = round(outcome.seconds, 2)
     if fault := complaint(entry, outcome):
         end = "\n".join(outcome.output[-SHOWN_CHARACTERS:].splitlines()[-SHOWN_LINES:])
