@@ -27,7 +27,7 @@ settings! {
     yield_core: bool = "YIELD", "on", Flag, [];
     /// The size of the request pool: how many large messages a rank receives at once. Others wait their turn.
     requests: usize = "REQUESTS", "64", Number(1..=65535), [];
-    /// Buffers for outgoing data, shared by all peers: 8 KiB each for verbs; TCP takes at most 15, of 128 KiB.
+    /// Buffers for outgoing data, shared by all peers: 8 KiB each for verbs; TCP takes at most 15, of 124 KiB.
     send_buffers: usize = "SEND_BUFFERS", "128", Number(1..=16384), [];
     /// Buffers of 8 KiB in the shared receive queue of verbs.
     receive_buffers: usize = "RECEIVE_BUFFERS", "256", Number(1..=16384), [];

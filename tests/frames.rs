@@ -16,7 +16,7 @@ fn any_frame(rng: &mut Rng) -> Frame {
     let envelope = Envelope { context: rng.u16(..), source: rng.i32(0..), tag: rng.i32(0..) };
     let (id, slot, flag, size) = (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
     let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
-    match rng.u8(..8) {
+    match rng.u8(..9) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
         1 => Frame::Offer { envelope, id, size, is_contiguous: flag },
         2 => Frame::Matched { id },
@@ -24,6 +24,7 @@ fn any_frame(rng: &mut Rng) -> Frame {
         4 => Frame::Data { slot, size },
         5 => Frame::Packet { size },
         6 => Frame::Cancel { envelope, id },
+        7 => Frame::Padding,
         _ => Frame::CancelAnswer { id, is_cancelled: flag },
     }
 }
@@ -62,6 +63,7 @@ fn a_stream_may_be_cut_at_any_bytes() {
         eager(tagged(3), &text),
         [header(Frame::Packet { size: 6 }), b"packet".into()].concat(),
         offer(4, text.len(), false),
+        header(Frame::Padding),
         [header(Frame::Data { slot: 0, size: text.len() }), text.into()].concat(),
         eager(tagged(5), &text),
     ]
@@ -92,7 +94,9 @@ fn a_long_stream_of_data_lets_other_frames_through() {
     rig.feed(SUSPECT, &Frame::Grant { id, slot: 7, len: len as u32, is_last: true, remote: None }.encode());
     assert!(!rig.is_pending[request.0]);
     let (mut output, mut sizes) = (&rig.engine.transport().output[SUSPECT.index()][HEADER_LEN..], Vec::new());
-    while let Some((header, rest)) = output.split_first_chunk() {
+    // Each payload starts 96 bytes into its packet.
+    let padding = Frame::Padding.encode().repeat(3);
+    while let Some((header, rest)) = output.strip_prefix(&padding[..]).and_then(<[u8]>::split_first_chunk) {
         let Ok(Frame::Data { slot: 7, size }) = Frame::decode(header) else { panic!("not data: {header:?}") };
         output = &rest[size..];
         sizes.push(size);

@@ -35,6 +35,10 @@ impl<T> Store<T> {
         list.0 = Some((first, new));
     }
 
+    pub fn front(&self, list: &Fifo) -> Option<&T> {
+        list.0.map(|(first, _)| &self.0[first as usize].0)
+    }
+
     pub fn pop(&mut self, list: &mut Fifo) -> Option<T> {
         let (first, last) = list.0?;
         let (value, next) = self.0.remove(first as usize);

@@ -59,6 +59,8 @@ pub enum Frame {
         id: u32,
         is_cancelled: bool,
     },
+    /// Means nothing, and moves what follows.
+    Padding,
 }
 
 /// Something from the wire that no correct peer sends.
@@ -74,6 +76,7 @@ const DATA: u8 = 5;
 const PACKET: u8 = 6;
 const CANCEL: u8 = 7;
 const CANCEL_ANSWER: u8 = 8;
+const PADDING: u8 = 9;
 
 impl Frame {
     #[inline(always)]
@@ -95,6 +98,7 @@ impl Frame {
             Self::CancelAnswer { id, is_cancelled } => {
                 [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
             }
+            Self::Padding => [first(PADDING, 0, 0, 0), 0, 0],
             Self::Data { slot, size } => [first(DATA, 0, slot, 0), 0, size as u64],
             Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
             Self::Grant { id, slot, len, is_last, remote } => {
@@ -133,6 +137,7 @@ impl Frame {
             (CANCEL, 0) => Self::Cancel { envelope: envelope()?, id },
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
+            (PADDING, 0) => Self::Padding,
             (DATA, 0) => Self::Data { slot: short, size: size(any)? },
             (PACKET, 0) => Self::Packet { size: size(any)? },
             (GRANT, 0..=3) => {

@@ -184,6 +184,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             }
             Frame::Cancel { envelope, id } => self.cancel_asked(peer, envelope, id),
             Frame::CancelAnswer { id, is_cancelled } => self.cancel_answered(peer, id, is_cancelled)?,
+            Frame::Padding => {}
         }
         Ok(())
     }

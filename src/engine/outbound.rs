@@ -9,6 +9,11 @@ use crate::transport::{MAX_APPEND, PeerId, Remote, Transport};
 /// The most of a large message that goes out before other traffic gets a turn.
 const MAX_DATA_FRAME: usize = 4 << 20;
 
+/// A large payload starts 96 bytes into its packet, not 24. The kernel copies it from the user's buffer to a fresh
+/// page and out again, and at 96 neither copy is slow (see `SKEW` in the pools) for a buffer aligned in a usual way.
+const PADDED_HEADER_LEN: usize = 4 * HEADER_LEN;
+const MIN_PADDED_PAYLOAD: usize = 16 << 10;
+
 pub struct Send {
     pub envelope: Envelope,
     pub id: u32,
@@ -32,6 +37,17 @@ pub enum Outgoing {
         data: Buffer,
         request: Request,
     },
+}
+
+impl Outgoing {
+    fn header_len(&self, eager_limit: usize) -> usize {
+        let payload_len = match self {
+            Self::Message(Send { data, .. }) if data.len() <= eager_limit => data.len(),
+            Self::Packet { data, .. } | Self::Window { data, .. } => data.len(),
+            Self::Message(_) | Self::Control(_) => 0,
+        };
+        if payload_len < MIN_PADDED_PAYLOAD { HEADER_LEN } else { PADDED_HEADER_LEN }
+    }
 }
 
 /// The payload of the frame that is going out.
@@ -150,13 +166,13 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Appends the next header. False if there is none, or no room for it.
     fn start_frame(&mut self, to: PeerId, eager_limit: usize) -> bool {
         let peer = &mut self.peers[to.index()];
-        if !peer.has_output() {
+        let queue = if peer.replies.is_empty() { &mut peer.outbox } else { &mut peer.replies };
+        let Some(len) = self.outgoing.front(queue).map(|item| item.header_len(eager_limit)) else {
             return false;
-        }
-        let Some(room) = self.transport.append(to, HEADER_LEN, HEADER_LEN) else { return false };
-        let item = self.outgoing.pop(&mut peer.replies).or_else(|| self.outgoing.pop(&mut peer.outbox));
+        };
+        let Some(room) = self.transport.append(to, len, len) else { return false };
         let frame;
-        (frame, peer.sending) = match item.expect("the peer has output") {
+        (frame, peer.sending) = match self.outgoing.pop(queue).expect("it has a front") {
             Outgoing::Control(frame) => (frame, None),
             Outgoing::Packet { data, request } => (
                 Frame::Packet { size: data.len() },
@@ -181,7 +197,9 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 (Frame::Data { slot, size: data.len() }, Some(Sending { data, then }))
             }
         };
-        room.copy_from_slice(&frame.encode());
+        let (header, padding) = room.as_chunks_mut().0.split_last_mut().expect("there is room for a header");
+        padding.fill(Frame::Padding.encode());
+        *header = frame.encode();
         true
     }
 

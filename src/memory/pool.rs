@@ -5,6 +5,10 @@ use std::ops::Range;
 
 use super::Mapping;
 
+/// How far into a page the buffers start. On AMD's Zen 3, `memcpy` is 17 times slower if the destination is 1 to 31
+/// bytes further into its page than the source. Users' buffers tend to start near the front of one, so ours do not.
+const SKEW: usize = 25 * 64;
+
 /// One buffer of a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u16);
@@ -19,7 +23,7 @@ pub struct BufferPool<const SIZE: usize> {
 impl<const SIZE: usize> BufferPool<SIZE> {
     pub fn new(count: usize, wants_huge: bool) -> io::Result<Self> {
         let slots = u16::try_from(count).map_err(|_| io::ErrorKind::InvalidInput)?;
-        let mapping = Mapping::new(count * SIZE, wants_huge)?;
+        let mapping = Mapping::new(SKEW + count * SIZE, wants_huge)?;
         Ok(Self { mapping, count, free: (0..slots).rev().map(Slot).collect() })
     }
 
@@ -48,7 +52,7 @@ impl<const SIZE: usize> BufferPool<SIZE> {
 
     #[inline]
     fn range(&self, slot: Slot) -> Range<usize> {
-        let start = usize::from(slot.0) * SIZE;
+        let start = SKEW + usize::from(slot.0) * SIZE;
         start..start + SIZE
     }
 

@@ -9,7 +9,8 @@ use crate::config::Settings;
 use crate::memory::{BufferPool, Slot};
 use crate::transport::handshake::{hung_up, is_transient};
 
-const BUFFER_LEN: usize = 128 << 10;
+/// Just under two of the kernel's largest packets. All 16 fit one huge page.
+const BUFFER_LEN: usize = 124 << 10;
 const MAX_SEND_BUFFERS: usize = 15;
 
 /// From this size, a copy costs more than a system call of its own.
