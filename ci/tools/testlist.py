@@ -11,8 +11,8 @@ DEFAULT_RANKS = 2
 DEFAULT_TIME_LIMIT = 180
 POOL_LIST = "testlist.dtp"
 LARGE_MARK = "@largetest@"
-# These select among MPI standards and extensions, and MPICH has them all; a lock keeps separate runs apart.
-IRRELEVANT_KEYS = ("strict", "mpix", "mpiversion", "lock")
+# These select among MPI standards and extensions, which MPICH has all of, or concern upstream's own runner.
+IRRELEVANT_KEYS = ("strict", "mpix", "mpiversion", "lock", "gpu")
 
 
 @dataclass

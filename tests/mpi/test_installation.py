@@ -12,6 +12,7 @@ pytestmark = mark.tcp
 
 HERE = ROOT / "tests/mpi"
 C_SOURCE = ["-I", HERE, HERE / "programs/traffic.c"]
+PATCHES = sorted((ROOT / "c_shim/patches").glob("*.patch"))
 
 
 def attempt(*words, timeout=120, **env):
@@ -87,14 +88,31 @@ def refusal(tmp_path):
     return run
 
 
-# The last is supported, but this tree has none of the files that ferry patches.
-@mark.parametrize("version", ["3.4.2", "4.10.1", "6.0", "4.0.2"])
-def test_graft_refuses_a_tree_that_it_cannot_serve(refusal, tmp_path, version):
-    tree = tmp_path / "mpich"
+def bare_release(tree, version):
     (tree / "maint").mkdir(parents=True)
     (tree / "maint/version.m4").write_text(f"m4_define([MPICH_VERSION_m4],[{version}])dnl\n")
     (tree / "configure").touch()
-    assert f"MPICH {version}" in refusal("graft", tree)
+    return tree
+
+
+# The last is supported, but this tree has none of the files that ferry patches.
+@mark.parametrize("version", ["3.4.2", "4.10.1", "6.0", "4.0.2"])
+def test_graft_refuses_a_tree_that_it_cannot_serve(refusal, tmp_path, version):
+    assert f"MPICH {version}" in refusal("graft", bare_release(tmp_path / "mpich", version))
+
+
+@mark.parametrize("misfit", PATCHES, ids=lambda patch: patch.stem)
+def test_graft_puts_no_hunk_where_the_code_differs(refusal, tmp_path, misfit):
+    tree = bare_release(tmp_path / "mpich", "4.0.2")
+    for patch in PATCHES:
+        for part in patch.read_text().split("\n--- a/")[1:]:
+            name, _, *hunks = part.splitlines()
+            lines = [line[1:] for line in hunks if line[0] in " -"]
+            if patch == misfit:
+                lines[-1] += " /* changed */"
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            (tree / name).write_text("other;\n" * 1000 + "\n".join(lines) + "\nother;\n")
+    assert f"{misfit.name} does not fit" in refusal("graft", tree)
 
 
 def test_graft_refuses_another_folder(refusal, tmp_path):
