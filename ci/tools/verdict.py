@@ -20,7 +20,7 @@ def complaint(entry: Entry, outcome: Outcome) -> str:
     if entry.program == "pt2pt/scancel" and lines == SCANCEL_AT_BEST and outcome.status in (0, 1):
         return ""
     match entry.result_test:
-        case "":
+        case "" | "TestAllowWarnings":
             return f"ended with status {outcome.status}" if outcome.status else output_complaint(lines)
         case "TestStatus" | "TestErrFatal":
             return status_complaint(outcome.status)
