@@ -124,7 +124,8 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
         .host = {.pack = ferry_pack,.unpack = ferry_unpack,.claim = ferry_claim,
-                 .depends_on = ferry_depends_on,.identify = ferry_identify,.bind = ferry_bind},
+                 .depends_on = ferry_depends_on,.identify = ferry_identify,.bind = ferry_bind,
+                 .has_mail = ferry_has_mail},
         .group = group->id,
         .rank = rank,
         /* With MPIR_CVAR_NOLOCAL every rank believes that it is alone. */

@@ -76,6 +76,17 @@ static int complete_held(void)
     return error;
 }
 
+/* Nemesis looks into only one idle fastbox between two polls. */
+bool ferry_has_mail(void)
+{
+    for (int local = 0; local < MPID_nem_mem_region.num_local; local++) {
+        MPID_nem_fastbox_t *box = MPID_nem_mem_region.mailboxes.in[local];
+        if (box && MPL_atomic_relaxed_load_int(&box->flag))
+            return true;
+    }
+    return false;
+}
+
 static FerryWait wait_state(int is_blocking)
 {
     static int last_completions;

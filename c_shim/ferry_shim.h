@@ -109,6 +109,7 @@ int ferry_lost(MPIDI_VC_t * vc, const char *cause);
 
 /* ferry_progress.c */
 int ferry_progress(int is_blocking);
+bool ferry_has_mail(void);
 extern MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
 /* A merged message's request stays open until the next poll sends it, so that waiting for it does. */

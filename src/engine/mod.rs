@@ -30,6 +30,7 @@ pub use send::Copied;
 use crate::config::Settings;
 use crate::stats::Stats;
 use crate::transport::{Caller, PeerId, Signal, Transport};
+use burst::Burst;
 use fifo::Store;
 use matching::{Contexts, Key, Message};
 use outbound::{Awaiting, Outgoing};
@@ -234,6 +235,13 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Sends what can be sent without the host, for a thread that works while the program computes.
     pub fn send_in_background(&mut self) {
         self.transport.poll();
+        self.pump_backlog(false);
+    }
+
+    /// Sends what is being held, and holds nothing from now on.
+    pub fn stop_merging(&mut self) {
+        self.merges = false;
+        self.peers.iter_mut().for_each(|(_, peer)| peer.burst = Burst::default());
         self.pump_backlog(false);
     }
 

@@ -20,33 +20,6 @@ pub struct Courier {
 }
 
 impl Courier {
-    /// For a message that is being held: it leaves within the quickest period or two.
-    #[inline]
-    pub fn hurry(&mut self) {
-        if !self.has_new_work {
-            self.wake();
-        }
-    }
-
-    #[cold]
-    fn wake(&mut self) {
-        self.has_new_work = true;
-        if self.period.replace(QUICKEST) == Some(QUICKEST) {
-            return;
-        }
-        match &self.thread {
-            Some(courier) => courier.thread().unpark(),
-            None => {
-                let started = crate::helper::spawn("ferry-courier", run);
-                self.thread = started
-                    .inspect_err(|error| {
-                        log::warn!("cannot start a thread to send for ranks that compute: {error}")
-                    })
-                    .ok();
-            }
-        }
-    }
-
     /// Call it once the runtime is out of the thread's reach.
     pub fn stop(&mut self) {
         if let Some(courier) = self.thread.take() {
@@ -57,11 +30,38 @@ impl Courier {
 }
 
 impl Runtime {
+    /// For a message that is being held: it leaves within the quickest period or two.
+    #[inline]
+    pub fn hurry_courier(&mut self) {
+        if !self.courier.has_new_work {
+            self.wake_courier();
+        }
+    }
+
     /// Call it before returning to a program that may not come back for a while.
     #[inline]
     pub fn mind_backlog(&mut self) {
         if self.engine.has_backlog() && self.courier.period.is_none() {
-            self.courier.wake();
+            self.wake_courier();
+        }
+    }
+
+    #[cold]
+    fn wake_courier(&mut self) {
+        self.courier.has_new_work = true;
+        if self.courier.period.replace(QUICKEST) == Some(QUICKEST) {
+            return;
+        } else if let Some(courier) = &self.courier.thread {
+            return courier.thread().unpark();
+        }
+        match crate::helper::spawn("ferry-courier", run) {
+            Ok(courier) => self.courier.thread = Some(courier),
+            Err(error) => {
+                log::warn!(
+                    "cannot start a thread to send for ranks that compute, so no sends are merged: {error}"
+                );
+                self.engine.stop_merging();
+            }
         }
     }
 
@@ -83,7 +83,7 @@ fn run() {
     let mut period = Some(QUICKEST);
     loop {
         period.map_or_else(thread::park, thread::park_timeout);
-        match runtime::try_with(Runtime::do_round) {
+        match runtime::visit(Runtime::do_round) {
             Some(Some(next)) => period = next,
             // The program is inside ferry. Whatever woke this thread must not be forgotten.
             Some(None) => period = Some(period.map_or(QUICKEST, |period| period.min(4 * QUICKEST))),

@@ -39,6 +39,8 @@ pub struct FerryHost {
     ) -> FerryIdentity,
     /// An endpoint that had no peer has called, and has this one now.
     pub bind: unsafe extern "C" fn(endpoint: *mut c_void, peer: u32),
+    /// Whether a message that came another way is waiting for the host, which a nap would hold up.
+    pub has_mail: extern "C" fn() -> bool,
 }
 
 impl Host for FerryHost {

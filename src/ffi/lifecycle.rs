@@ -116,7 +116,7 @@ pub unsafe extern "C" fn ferry_announce(first_card: *const c_char) {
 /// Stops the courier, and frees everything in reverse order of creation.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_finalize() -> bool {
-    let stats = runtime::with(|it| (it.engine.stats(), it.prints_stats));
+    let stats = runtime::with(|it| (it.publish_counters(), it.prints_stats));
     let stopped = runtime::guarded(|| {
         runtime::remove().into_iter().for_each(|mut it| it.courier.stop());
         *runtime::lock(&CARD) = None;
@@ -124,7 +124,6 @@ pub extern "C" fn ferry_finalize() -> bool {
         if prints_stats {
             report::print("stats", stats);
         }
-        variables::keep_final(stats);
         Some(())
     });
     stopped.flatten().is_some()

@@ -58,7 +58,7 @@ fn try_copy(
     let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
     runtime::with(|it| match copy(it, urgency) {
         Some(Copied { id, is_held: true }) => {
-            it.courier.hurry();
+            it.hurry_courier();
             result = FerryCopied { outcome: FerryCopy::Held, id };
         }
         Some(Copied { id, is_held: false }) => {
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn ferry_send(
     let started = runtime::with(|it| {
         *id = it.engine.send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
         if it.engine.has_backlog() {
-            it.courier.hurry();
+            it.hurry_courier();
         }
     });
     started.is_some()

@@ -65,14 +65,22 @@ pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent
         let kind = take_event(it, event);
         if it.engine.was_busy() || wait == FerryWait::Busy {
             it.idle.end_wait();
-        } else if it.idle.should_rest()
-            && let Some(length) = it.idle.rest(wait == FerryWait::MayNap)
-        {
-            it.engine.transport().nap(length);
+        } else if it.idle.should_rest() {
+            rest(it, wait);
         }
         kind
     });
     polled.unwrap_or(FerryEventKind::Stopped)
+}
+
+#[inline(never)]
+fn rest(runtime: &mut Runtime, wait: FerryWait) {
+    runtime.serve_readers();
+    if let Some(length) = runtime.idle.rest(wait == FerryWait::MayNap)
+        && !(runtime.engine.host().has_mail)()
+    {
+        runtime.engine.transport().nap(length);
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -27,8 +27,10 @@ pub struct Runtime {
 const OFF: u8 = 0;
 const FREE: u8 = 1;
 const HELD: u8 = 2;
+/// Held by the courier, which soon lets go and takes no signals, so anyone may wait for it.
+const VISITED: u8 = 3;
 /// After a panic, for good: nothing runs on half-updated state.
-const BROKEN: u8 = 3;
+const BROKEN: u8 = 4;
 
 /// A lock, a poison flag and an `Option` in one byte. A `Mutex` costs 20 instructions more on every call, and
 /// there is next to no contention: the host serialises its own calls, and the courier comes when it is away.
@@ -38,7 +40,7 @@ struct Guarded {
     runtime: UnsafeCell<MaybeUninit<Runtime>>,
 }
 
-// SAFETY: only the thread that has set the state to `HELD` touches the runtime, which may change threads.
+// SAFETY: only the thread that has set the state to `HELD` or `VISITED` touches the runtime, which may change threads.
 unsafe impl Sync for Guarded where Runtime: Send {}
 
 static RUNTIME: Guarded =
@@ -57,7 +59,7 @@ fn try_hold(from: u8) -> Result<u8, u8> {
 fn wait_to_hold() -> bool {
     loop {
         match try_hold(FREE) {
-            Err(HELD) => std::thread::yield_now(),
+            Err(HELD | VISITED) => std::thread::yield_now(),
             outcome => return outcome.is_ok(),
         }
     }
@@ -66,7 +68,7 @@ fn wait_to_hold() -> bool {
 /// Does the work, and lets go.
 ///
 /// # Safety
-/// The caller must have moved the state from `FREE` to `HELD`.
+/// The caller must have moved the state from `FREE` to `HELD` or `VISITED`.
 #[inline(always)]
 unsafe fn run_held<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
     // SAFETY: the caller holds the runtime, which was initialised before the state became `FREE`.
@@ -82,12 +84,24 @@ pub fn with<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
     if try_hold(FREE).is_ok() || wait_to_hold() { unsafe { run_held(work) } } else { None }
 }
 
-/// Like [`with`], but gives `Some(None)` instead of waiting for the host to leave.
+/// Like [`with`], but gives `Some(None)` instead of waiting for the host to leave. A signal handler may call it.
 pub fn try_with<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
-    match try_hold(FREE) {
-        // SAFETY: this thread has taken hold.
-        Ok(_) => unsafe { run_held(work) }.map(Some),
-        Err(state) => (state == HELD).then_some(None),
+    try_as(HELD, work)
+}
+
+/// The courier's [`try_with`].
+pub fn visit<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
+    try_as(VISITED, work)
+}
+
+fn try_as<R>(holder: u8, work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
+    loop {
+        match RUNTIME.state.compare_exchange(FREE, holder, Ordering::Acquire, Ordering::Relaxed) {
+            // SAFETY: this thread has taken hold.
+            Ok(_) => return unsafe { run_held(work) }.map(Some),
+            Err(VISITED) => std::thread::yield_now(),
+            Err(state) => return (state == HELD).then_some(None),
+        }
     }
 }
 

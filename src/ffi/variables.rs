@@ -3,18 +3,21 @@
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use once_cell::sync::Lazy;
 
-use super::runtime::{self, lock};
+use super::runtime::{self, Runtime, lock};
 use super::{c_text, text};
 use crate::config::{Alias, Config, SPECS, Value};
 use crate::stats::{Stats, VARIABLES};
 
 /// Read when MPI_T starts, and used up by `ferry_init`.
 static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
-/// What the counters read once ferry has stopped.
-static FINAL_STATS: Mutex<Option<Stats>> = Mutex::new(None);
+/// The counters as last published, for readers that cannot get at the engine.
+static COUNTERS: [AtomicU64; VARIABLES.len()] = [const { AtomicU64::new(0) }; _];
+static IS_READER_WAITING: AtomicBool = AtomicBool::new(false);
 
 struct Control {
     row: usize,
@@ -66,8 +69,20 @@ pub(super) fn take_config() -> Config {
     lock(&CONFIG).take().unwrap_or_else(Config::from_environment)
 }
 
-pub(super) fn keep_final(stats: Stats) {
-    *lock(&FINAL_STATS) = Some(stats);
+impl Runtime {
+    pub(super) fn publish_counters(&self) -> Stats {
+        IS_READER_WAITING.store(false, Relaxed);
+        let stats = self.engine.stats();
+        COUNTERS.iter().zip(VARIABLES).for_each(|(counter, it)| counter.store((it.read)(&stats), Relaxed));
+        stats
+    }
+
+    /// For a rank that waits, and so is hardly ever outside ferry.
+    pub(super) fn serve_readers(&self) {
+        if IS_READER_WAITING.load(Relaxed) {
+            self.publish_counters();
+        }
+    }
 }
 
 fn with_config<R>(work: impl FnOnce(&mut Config) -> Option<R>) -> Option<R> {
@@ -113,9 +128,11 @@ pub extern "C" fn ferry_counter(index: usize, out: &mut MaybeUninit<FerryCounter
         .is_some()
 }
 
-/// Any thread may call this, at any time.
+/// Any thread or signal handler may call this, at any time. While the host is inside ferry, the value may be
+/// as old as the read before.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_read_counter(index: usize) -> u64 {
-    let stats = runtime::with(|it| it.engine.stats()).or_else(|| *lock(&FINAL_STATS));
-    VARIABLES.get(index).zip(stats).map_or(0, |(variable, stats)| (variable.read)(&stats))
+    IS_READER_WAITING.store(true, Relaxed);
+    runtime::try_with(|it| it.publish_counters());
+    COUNTERS.get(index).map_or(0, |counter| counter.load(Relaxed))
 }

@@ -29,6 +29,13 @@ def test_sends_arrive_while_the_sender_computes(mpi):
     assert max(best.values()) < 0.25, best
 
 
+@mark.tcp
+def test_nothing_is_held_where_no_thread_can_send_it(mpi):
+    result = mpi.run("programs/bursts", "connected_then_compute", preload="programs/preload_no_threads")
+    [warning] = result.log("warn")
+    assert "no sends are merged" in warning
+
+
 def test_expected_messages_allocate_nothing(mpi):
     mpi.run("programs/allocations", "steady_state")
 

@@ -63,7 +63,14 @@ static void then_compute(void)
     }
 }
 
+static void connected_then_compute(void)
+{
+    MPI_Barrier(WORLD);
+    send_and_compute("sends", 1, BURST, true);
+    send_and_compute("isends", 1, BURST, false);
+}
+
 int main(int argc, char **argv)
 {
-    return RUN_SCENARIOS(argc, argv, SCENARIO(then_compute));
+    return RUN_SCENARIOS(argc, argv, SCENARIO(then_compute), SCENARIO(connected_then_compute));
 }

@@ -1,4 +1,6 @@
 /* Each of ferry's paths, seen through its performance variable. Rank 0 sends to rank 1. */
+#include <signal.h>
+
 #include "payloads.h"
 #include "signals.h"
 
@@ -151,9 +153,33 @@ static void rings(void)
         CHECK_EQ(writes, 0);
 }
 
+static void sample(int number)
+{
+    (void) number;
+    if (pvar("ferry_posted_depth") == 1) {
+        ualarm(0, 0);
+        CHECK(rename("unsampled", "sampled") == 0);
+    }
+}
+
+/* As a sampling profiler does. Rank 1 sends only when the handler has seen rank 0 wait. */
+static void reading_in_a_signal_handler(void)
+{
+    MPI_Barrier(WORLD);
+    if (rank == 0) {
+        CHECK_EQ(pvar("ferry_posted_depth"), 0);
+        announce("unsampled");
+        signal(SIGALRM, sample);
+        ualarm(1000, 1000);
+    } else {
+        await("sampled");
+    }
+    (rank == 1 ? send_payload : receive_payload)(8, 1 - rank, 1, WORLD);
+}
+
 int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(protocols), SCENARIO(zero_copy), SCENARIO(registration_cache),
                          SCENARIO(probing_moves_no_payload), SCENARIO(queue_depths), SCENARIO(merging),
-                         SCENARIO(rings));
+                         SCENARIO(rings), SCENARIO(reading_in_a_signal_handler));
 }
