@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=options.positive, default=1, metavar="N", help="entries that run side by side")
     add("--time-limit", type=options.positive, metavar="SECONDS", help="for each entry, instead of its own")
     add("--guest-memory", type=options.positive, default=12, metavar="GIB", help="default: 12")
+    add("--guest-cpus", type=options.positive, default=2, metavar="N", help="default: 2")
 
     add = parser.add_argument_group("results").add_argument
     add("--results", type=Path, metavar="FILE", help="record each entry's verdict and time as it ends")
@@ -101,7 +102,8 @@ def run_plan(plan: Plan, arguments: argparse.Namespace, results: Results) -> int
         file.flush()
         command: list[str | Path] = [sys.executable, "-m", "tools.batch", file.name]
         if plan.launcher.transport == "verbs":
-            command = [CI / "guest", "--expect-packets", f"--memory={arguments.guest_memory}", *command]
+            size = [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
+            command = [CI / "guest", "--expect-packets", *size, *command]
         print(
             f"==> Running {len(plan.entries)} entries: {arguments.transport}, {arguments.placement}",
             flush=True,
