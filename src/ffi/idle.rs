@@ -20,6 +20,8 @@ const TRIAL_INTERVAL: u32 = 16;
 /// Yields between looks at whether any led anywhere. On a crowded core most do not.
 const SAMPLE: u32 = 2;
 const CROWDED_SAMPLE: u32 = 2048;
+/// Where most yields do let another process run, a wait tries this many before it naps. They cost less.
+const YIELDS_BEFORE_NAP: u32 = 64;
 
 /// How much time others must take, beyond a quarter of the core, before this rank naps. Daemons take less.
 const MAX_LOSS: Duration = Duration::from_millis(10);
@@ -31,7 +33,8 @@ const LONGEST_NAP: Duration = Duration::from_millis(4);
 pub struct Idle {
     is_enabled: bool,
     idle_polls: u32,
-    has_rested: bool,
+    /// In this wait.
+    rests: u32,
     spin: u32,
     waits: u32,
     crowd: Crowd,
@@ -46,28 +49,29 @@ impl Idle {
     /// Something has happened.
     #[inline]
     pub fn end_wait(&mut self) {
-        if self.has_rested {
+        if self.rests > 0 {
             self.waits = self.waits.wrapping_add(1);
             self.spin = if self.waits.is_multiple_of(TRIAL_INTERVAL) { MAX_SPIN / 2 } else { self.spin / 4 };
             self.share.wait = None;
         } else {
             self.spin = self.spin.max(self.idle_polls.saturating_mul(2)).min(MAX_SPIN);
         }
-        (self.idle_polls, self.has_rested) = (0, false);
+        (self.idle_polls, self.rests) = (0, 0);
     }
 
     /// Counts an idle poll, and says whether to [`Self::rest`].
     #[inline]
     pub fn should_rest(&mut self) -> bool {
         self.idle_polls = self.idle_polls.saturating_add(1);
-        let is_crowded = self.crowd.is_present && (self.has_rested || self.idle_polls > self.spin);
+        let is_crowded = self.crowd.is_present && (self.rests > 0 || self.idle_polls > self.spin);
         (is_crowded || self.idle_polls >= PATIENCE) && self.is_enabled
     }
 
     /// Yields, or returns how long to nap instead.
     pub fn rest(&mut self, may_nap: bool) -> Option<Duration> {
-        (self.idle_polls, self.has_rested) = (0, true);
-        let is_measured = may_nap && self.crowd.is_present;
+        (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
+        let is_yield_enough = self.crowd.takes_yields && self.rests <= YIELDS_BEFORE_NAP;
+        let is_measured = may_nap && self.crowd.is_present && !is_yield_enough;
         if !is_measured {
             self.share.wait = None;
         } else if let Some(nap) = self.share.nap() {
@@ -84,6 +88,7 @@ impl Idle {
 #[derive(Default)]
 struct Crowd {
     is_present: bool,
+    takes_yields: bool,
     yields: u32,
     switches: i64,
 }
@@ -95,6 +100,7 @@ impl Crowd {
             let usage = getrusage(UsageWho::RUSAGE_THREAD);
             let switches = usage.map_or(0, |usage| usage.involuntary_context_switches());
             self.is_present = self.yields > 1 && switches > self.switches;
+            self.takes_yields = switches - self.switches > i64::from(self.yields / 2);
             (self.switches, self.yields) = (switches, 1);
         }
     }
