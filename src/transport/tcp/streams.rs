@@ -171,10 +171,8 @@ impl Stream {
     pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, Range<usize>)> {
         let (slot, len) = self.staged.as_mut()?;
         let start = *len;
-        if least > BUFFER_LEN - start {
-            return None;
-        }
-        *len += most.min(BUFFER_LEN - start);
+        let room = BUFFER_LEN.checked_sub(start).filter(|&room| room >= least)?;
+        *len += most.min(room);
         Some((*slot, start..*len))
     }
 
