@@ -101,10 +101,11 @@ static inline void set_flag(const char *name)
 
 static inline bool flag_is_set(const char *name) { return access(name, F_OK) == 0; }
 
+/* Dozens of ranks that looked every 10 ms would use up the guest's processors. */
 static inline void sleep_until(const char *flag)
 {
     while (!flag_is_set(flag))
-        usleep(10000);
+        usleep(ranks < 32 ? 10000 : 100000);
 }
 
 /* A probe that finds a message need not advance anything, so this one looks for a tag that nobody sends. */
