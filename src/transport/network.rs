@@ -210,11 +210,11 @@ impl Network {
 
     #[inline(never)]
     fn restage(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
-        let (slot, range) = self.with_stream(peer, |streams, stream, wire| {
+        let (slot, start, len) = self.with_stream(peer, |streams, stream, wire| {
             streams.stage(stream, &wire.socket);
             stream.extend(least, most)
         })??;
-        self.streams.pool.bytes_mut(slot).get_mut(range)
+        Some(&mut self.streams.pool.bytes_mut(slot)[start..][..len])
     }
 
     /// The verbs transport, if this link uses it.
@@ -410,7 +410,7 @@ impl Transport for Network {
             return verbs.append(peer, least, most, signals);
         };
         match stream.extend(least, most) {
-            Some((slot, range)) => self.streams.pool.bytes_mut(slot).get_mut(range),
+            Some((slot, start, len)) => Some(&mut self.streams.pool.bytes_mut(slot)[start..][..len]),
             None => self.restage(peer, least, most),
         }
     }

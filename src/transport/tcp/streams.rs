@@ -1,7 +1,6 @@
 //! Reading and writing open TCP connections, through buffers that all of them share.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
-use std::ops::Range;
 
 use socket2::Socket;
 
@@ -166,14 +165,17 @@ impl Streams {
 }
 
 impl Stream {
-    /// Claims more of the staged buffer, if it has that much.
+    /// Claims more of the staged buffer, if it has that much: the slot, and the start and length.
     #[inline(always)]
-    pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, Range<usize>)> {
+    pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, usize, usize)> {
         let (slot, len) = self.staged.as_mut()?;
         let start = *len;
-        let room = BUFFER_LEN.checked_sub(start).filter(|&room| room >= least)?;
-        *len += most.min(room);
-        Some((*slot, start..*len))
+        if start > BUFFER_LEN || least > BUFFER_LEN - start {
+            return None;
+        }
+        let added = most.min(BUFFER_LEN - start);
+        *len += added;
+        Some((*slot, start, added))
     }
 
     pub fn has_failed(&self) -> bool {
