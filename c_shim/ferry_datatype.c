@@ -7,24 +7,30 @@
 /* MPIR_Typerep_pack walks a dataloop from its start for every piece. A segment remembers its place, which
  * keeps the time linear in the data. */
 #include "dataloop.h"
+#include "ferry_vector.h"
 
-static struct MPIR_Segment *new_segment(const MPIR_Request * request)
+static void describe(const MPIR_Request * request, ferry_cursor_t * cursor)
 {
-    struct MPIR_Segment *segment = MPIR_Segment_alloc(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
-    if (!segment)
+    cursor->vector = plain_vector(request->dev.datatype);
+    if (cursor->vector)
+        return;
+    cursor->segment = MPIR_Segment_alloc(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
+    if (!cursor->segment)
         MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory to describe a datatype");
-    return segment;
 }
 
 void ferry_free_cursor(ferry_cursor_t * cursor)
 {
-    MPIR_Segment_free(cursor->segment);
+    if (cursor->segment)
+        MPIR_Segment_free(cursor->segment);
 }
 
 /* Both move whole elements only, and return the new offset. */
 static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 {
     ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    if (cursor->vector)
+        return copy_vector(request, end, into, true);
     MPIR_Segment_pack(cursor->segment, cursor->offset, &end, into);
     return end;
 }
@@ -32,6 +38,8 @@ static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *from)
 {
     ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    if (cursor->vector)
+        return copy_vector(request, end, (char *) from, false);
     MPIR_Segment_unpack(cursor->segment, cursor->offset, &end, from);
     return end;
 }
@@ -44,9 +52,8 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 #define TYPEREP_FLAGS
 #endif
 
-static struct MPIR_Segment *new_segment(const MPIR_Request * request ATTRIBUTE((unused)))
+static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cursor_t * cursor ATTRIBUTE((unused)))
 {
-    return NULL;
 }
 
 void ferry_free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
@@ -74,7 +81,8 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 FerryBuffer ferry_scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
 {
     ferry_request(request)->is_scattered = true;
-    ferry_request(request)->cursor = (ferry_cursor_t) {.segment = new_segment(request),.offset = offset,.end = end };
+    ferry_request(request)->cursor = (ferry_cursor_t) {.offset = offset,.end = end };
+    describe(request, &ferry_request(request)->cursor);
     return (FerryBuffer) { NULL, end - offset };
 }
 

@@ -31,6 +31,8 @@ typedef struct {
 
 /* How far a scattered buffer has been packed or unpacked. */
 typedef struct {
+    /* The layout, in one of two forms. */
+    const struct MPII_Dataloop *vector;
     struct MPIR_Segment *segment;
     MPI_Aint offset;
     MPI_Aint end;

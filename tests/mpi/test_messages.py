@@ -40,6 +40,11 @@ def test_layouts(mpi, settings):
     mpi.run("programs/layouts", portable if mpi.transport == "mpich" else "all", settings=settings)
 
 
+@default_and_slowly_smallest
+def test_vectors(mpi, settings):
+    mpi.run("programs/vectors", "there_and_back" if mpi.transport == "mpich" else "all", settings=settings)
+
+
 @mark.verbs
 def test_streams_cross_with_the_smallest_pools(mpi):
     """What the guest has time for: streamed messages and strided packets, both ways at once."""

@@ -29,9 +29,10 @@ enum { MOST = 64 };
 static MPI_Request go_ahead;
 
 /* A window of messages from rank 0 to rank 1. Their receives, and that of the go-ahead, come first. */
-static void windows(immediate_send *send, char *buffer, int bytes, int window, int source, int rounds)
+static void windows(immediate_send *send, char *buffer, int bytes, MPI_Datatype type, int window, int source, int rounds)
 {
     static int tag;
+    int count = type == MPI_BYTE ? bytes : 1;
     MPI_Request requests[MOST];
     for (int round = 0; round < rounds; round++) {
         if (rank == 0) {
@@ -41,9 +42,9 @@ static void windows(immediate_send *send, char *buffer, int bytes, int window, i
         /* Tags never repeat, so a table that kept one entry for each would grow. */
         for (int i = 0; i < window; i++) {
             if (rank == 0)
-                send(buffer + i * bytes, bytes, MPI_BYTE, 1, tag++, WORLD, &requests[i]);
+                send(buffer + i * bytes, count, type, 1, tag++, WORLD, &requests[i]);
             else
-                MPI_Irecv(buffer + i * bytes, bytes, MPI_BYTE, source, tag++, WORLD, &requests[i]);
+                MPI_Irecv(buffer + i * bytes, count, type, source, tag++, WORLD, &requests[i]);
         }
         if (rank == 1)
             tell(0);
@@ -55,13 +56,17 @@ static void windows(immediate_send *send, char *buffer, int bytes, int window, i
 static void steady_state(void)
 {
     CHECK_THAT(allocations > 0, "MPI_Init allocated nothing, so allocations are not being counted");
-    const struct { const char *name; immediate_send *send; int bytes, window, source, rounds; } cases[] = {
-        { "lone", MPI_Isend, 8, 1, 0, 200 },
-        { "burst", MPI_Isend, 8, MOST, 0, 20 },
-        { "wildcard", MPI_Isend, 8, 4, MPI_ANY_SOURCE, 50 },
-        { "synchronous", MPI_Issend, 8, 4, 0, 50 },
-        { "two-buffer", MPI_Isend, 12 * KiB, 4, 0, 20 },
-        { "rendezvous", MPI_Isend, LARGE, 2, 0, 8 },
+    MPI_Datatype vector;
+    MPI_Type_vector(16, 32, 64, MPI_BYTE, &vector);
+    MPI_Type_commit(&vector);
+    const struct { const char *name; immediate_send *send; MPI_Datatype type; int bytes, window, source, rounds; } cases[] = {
+        { "lone", MPI_Isend, MPI_BYTE, 8, 1, 0, 200 },
+        { "burst", MPI_Isend, MPI_BYTE, 8, MOST, 0, 20 },
+        { "wildcard", MPI_Isend, MPI_BYTE, 8, 4, MPI_ANY_SOURCE, 50 },
+        { "synchronous", MPI_Issend, MPI_BYTE, 8, 4, 0, 50 },
+        { "two-buffer", MPI_Isend, MPI_BYTE, 12 * KiB, 4, 0, 20 },
+        { "rendezvous", MPI_Isend, MPI_BYTE, LARGE, 2, 0, 8 },
+        { "vector", MPI_Isend, vector, KiB, 4, 0, 20 },
     };
     char *buffer = blank(2 * LARGE);
     if (rank == 0)
@@ -71,7 +76,8 @@ static void steady_state(void)
         long made = -1;
         for (int try = 0; try < 4; try++) {
             long before = allocations;
-            windows(cases[i].send, buffer, cases[i].bytes, cases[i].window, cases[i].source, cases[i].rounds);
+            windows(cases[i].send, buffer, cases[i].bytes, cases[i].type, cases[i].window, cases[i].source,
+                    cases[i].rounds);
             made = made == 0 ? 0 : allocations - before;
         }
         CHECK_THAT(made == 0, "%ld allocations for %d %s messages", made, cases[i].window * cases[i].rounds,
@@ -81,6 +87,7 @@ static void steady_state(void)
         MPI_Wait(&go_ahead, MPI_STATUS_IGNORE);
     else
         tell(0);
+    MPI_Type_free(&vector);
     free(buffer);
 }
 
