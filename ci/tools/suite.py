@@ -103,7 +103,8 @@ def run_plan(plan: Plan, arguments: argparse.Namespace, results: Results) -> int
         command: list[str | Path] = [sys.executable, "-m", "tools.batch", file.name]
         if plan.launcher.transport == "verbs":
             size = [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
-            command = [CI / "guest", "--expect-packets", *size, *command]
+            # At fixed addresses QEMU need not translate the libraries anew, which halves a rank's start-up.
+            command = [CI / "guest", "--expect-packets", *size, "setarch", "--addr-no-randomize", *command]
         print(
             f"==> Running {len(plan.entries)} entries: {arguments.transport}, {arguments.placement}",
             flush=True,
