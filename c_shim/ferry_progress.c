@@ -8,6 +8,9 @@
 
 static int skips;
 
+/* Without threads, nemesis polls twice before it looks whether its wait is over. After an event, one is skipped. */
+static bool has_had_event;
+
 MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
@@ -106,19 +109,25 @@ static __attribute__((noinline)) int run_round(int is_blocking)
     FerryWait wait = wait_state(is_blocking);
     FerryEventKind kind = ferry_poll(wait, &event);
     skips = wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
+    has_had_event = kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
 
-    for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
+    while (kind != FERRY_EVENT_KIND_NONE) {
         int error = handle(kind, &event);
         if (error)
             return error;
+        kind = event.is_last ? FERRY_EVENT_KIND_NONE : ferry_next_event(&event);
     }
     int error = complete_held();
-    return error ? error : ferry_finish_uncontacted();
+    return error || !ferry_uncontacted ? error : ferry_finish_uncontacted();
 }
 
 int ferry_progress(int is_blocking)
 {
     if (is_blocking && !ferry_has_peers && skips-- > 0)
         return MPI_SUCCESS;
+    if (is_blocking && has_had_event) {
+        has_had_event = false;
+        return MPI_SUCCESS;
+    }
     return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);
 }

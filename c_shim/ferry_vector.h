@@ -7,7 +7,7 @@
 #include "dataloop_internal.h"
 
 /* The processor's own prefetching follows long blocks and dense ones, but not short blocks with gaps between. */
-#define BLOCKS_AHEAD 8
+#define BLOCKS_AHEAD 16
 #define LONGEST_PREFETCH 512
 #define CACHE_LINE 64
 

@@ -50,15 +50,15 @@ static RUNTIME: Guarded =
 static MESSAGE: Mutex<Option<CString>> = Mutex::new(None);
 
 #[inline(always)]
-fn try_hold(from: u8) -> Result<u8, u8> {
-    RUNTIME.state.compare_exchange(from, HELD, Ordering::Acquire, Ordering::Relaxed)
+fn try_hold(from: u8, holder: u8) -> Result<u8, u8> {
+    RUNTIME.state.compare_exchange(from, holder, Ordering::Acquire, Ordering::Relaxed)
 }
 
 /// False if ferry is not running.
 #[cold]
 fn wait_to_hold() -> bool {
     loop {
-        match try_hold(FREE) {
+        match try_hold(FREE, HELD) {
             Err(HELD | VISITED) => std::thread::yield_now(),
             outcome => return outcome.is_ok(),
         }
@@ -81,7 +81,7 @@ unsafe fn run_held<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
 #[inline(always)]
 pub fn with<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
     // SAFETY: either test succeeds only by taking hold.
-    if try_hold(FREE).is_ok() || wait_to_hold() { unsafe { run_held(work) } } else { None }
+    if try_hold(FREE, HELD).is_ok() || wait_to_hold() { unsafe { run_held(work) } } else { None }
 }
 
 /// Like [`with`], but gives `Some(None)` instead of waiting for the host to leave. A signal handler may call it.
@@ -96,7 +96,7 @@ pub fn visit<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
 
 fn try_as<R>(holder: u8, work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<R>> {
     loop {
-        match RUNTIME.state.compare_exchange(FREE, holder, Ordering::Acquire, Ordering::Relaxed) {
+        match try_hold(FREE, holder) {
             // SAFETY: this thread has taken hold.
             Ok(_) => return unsafe { run_held(work) }.map(Some),
             Err(VISITED) => std::thread::yield_now(),
@@ -107,7 +107,7 @@ fn try_as<R>(holder: u8, work: impl FnOnce(&mut Runtime) -> R) -> Option<Option<
 
 /// False if ferry is running already, or has panicked.
 pub fn install(runtime: Runtime) -> bool {
-    let is_vacant = try_hold(OFF).is_ok();
+    let is_vacant = try_hold(OFF, HELD).is_ok();
     if is_vacant {
         // SAFETY: this thread holds the cell.
         unsafe { (*RUNTIME.runtime.get()).write(runtime) };

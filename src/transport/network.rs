@@ -22,6 +22,8 @@ use crate::stats::Stats;
 const HOT_STREAK: u32 = 16;
 /// How many times a round may go back to a socket that had more than one read could take.
 const REREADS: u32 = 16;
+/// A poll that finds news in a ring looks no further, unless this many in a row have done so.
+const MAX_HURRIED_POLLS: u32 = 7;
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Network {
@@ -51,6 +53,7 @@ pub(super) struct Pace {
     streak: Option<(PeerId, u32)>,
     hot: Option<PeerId>,
     rereads: u32,
+    hurried_polls: u32,
     polls_since_check: u32,
     last_tick: Duration,
     next_health_check: Duration,
@@ -94,6 +97,11 @@ pub(super) fn find(links: &mut [Option<Link>], peer: PeerId) -> Option<&mut Link
 impl Network {
     pub(super) fn timeout(&self) -> Duration {
         Duration::from_secs(self.settings.link_timeout.into())
+    }
+
+    #[inline]
+    pub fn has_signals(&self) -> bool {
+        !self.signals.is_empty()
     }
 
     /// Sleeps for this long at most, and less if a socket has news.
@@ -322,7 +330,11 @@ impl Transport for Network {
     #[inline]
     fn poll(&mut self) {
         if let Ok(verbs) = &mut self.verbs {
-            verbs.poll(&mut self.signals);
+            if verbs.poll_rings(&mut self.signals) && self.pace.hurried_polls < MAX_HURRIED_POLLS {
+                return self.pace.hurried_polls += 1;
+            }
+            self.pace.hurried_polls = 0;
+            verbs.poll_queues(&mut self.signals);
             if !verbs.probes.is_empty() {
                 self.finish_probes();
             }
@@ -364,7 +376,7 @@ impl Transport for Network {
         let Phase::Tcp(stream) = &mut link.phase else { return 0 };
         link.is_signalled = false;
         match self.streams.read(stream, &link.wire.socket, direct, expected) {
-            Ok((0, _)) if self.streams.inbox().is_empty() => 0,
+            Ok((0, _)) if self.streams.is_inbox_empty() => 0,
             Ok((len, has_more)) => {
                 if has_more && self.pace.rereads < REREADS {
                     self.pace.rereads += 1;
@@ -380,11 +392,11 @@ impl Transport for Network {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn inbox(&self) -> &[u8] {
-        match (self.streams.inbox(), &self.verbs) {
-            ([], Ok(verbs)) => verbs.inbox(),
-            (bytes, _) => bytes,
+        match &self.verbs {
+            Ok(verbs) if self.streams.is_inbox_empty() => verbs.inbox(),
+            _ => self.streams.inbox(),
         }
     }
 

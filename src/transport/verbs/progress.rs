@@ -28,17 +28,24 @@ impl Channel {
 }
 
 impl Verbs {
+    /// Returns whether any ring has news.
     #[inline]
-    pub fn poll(&mut self, signals: &mut VecDeque<Signal>) {
-        if self.by_number.is_empty() {
-            return;
-        }
+    pub fn poll_rings(&mut self, signals: &mut VecDeque<Signal>) -> bool {
         self.ring_quota = POLL_BATCH;
+        let before = signals.len();
         for &peer in &self.ringed {
             let channel = find(&mut self.channels, peer);
             if channel.ring.as_ref().is_some_and(|ring| self.rings.has_begun(ring, channel.next)) {
                 channel.signal(peer, signals);
             }
+        }
+        signals.len() > before
+    }
+
+    #[inline]
+    pub fn poll_queues(&mut self, signals: &mut VecDeque<Signal>) {
+        if self.by_number.is_empty() {
+            return;
         }
         self.poll_completions(signals);
         for _ in 0..self.crowded.len() {
@@ -52,7 +59,7 @@ impl Verbs {
     }
 
     /// Returns whether there may be more.
-    #[inline]
+    #[inline(always)]
     fn poll_completions(&mut self, signals: &mut VecDeque<Signal>) -> bool {
         self.completions.clear();
         let polled = self.completion_queue.poll(&mut self.completions);
@@ -75,6 +82,7 @@ impl Verbs {
         }
     }
 
+    #[inline(never)]
     fn complete(&mut self, completion: Completion, signals: &mut VecDeque<Signal>) {
         let mut slot = (completion.id & RECEIVE_BIT != 0).then_some(Slot(completion.id as u16));
         match self.by_number.get(&completion.queue_pair) {
@@ -219,7 +227,7 @@ impl Verbs {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn inbox(&self) -> &[u8] {
         match self.inbox {
             Inbox::Empty => &[],
