@@ -3,9 +3,9 @@
 #include "ferry_shim.h"
 
 /* Operations come in bursts, and are always followed by a synchronisation that waits for their requests. */
-static FerryUrgency urgency_of(const MPIDI_CH3_Pkt_t * header)
+static FerryUrgency urgency_of(const MPIDI_CH3_Pkt_type_t * header)
 {
-    switch (header->type) {
+    switch (*header) {
         case MPIDI_CH3_PKT_PUT:
         case MPIDI_CH3_PKT_PUT_IMMED:
         case MPIDI_CH3_PKT_ACCUMULATE:
@@ -19,11 +19,11 @@ static FerryUrgency urgency_of(const MPIDI_CH3_Pkt_t * header)
 }
 
 /* A header may be on the caller's stack, and takes its full size on the wire whatever its own is. */
-static FerryBuffer copy_header(MPIDI_CH3_Pkt_t * copy, const void *header, intptr_t len)
+static FerryBuffer copy_header(void *copy, const void *header, intptr_t len)
 {
-    memset(copy, 0, sizeof *copy);
-    memcpy(copy, header, MPL_MIN((size_t) len, sizeof *copy));
-    return (FerryBuffer) { copy, sizeof *copy };
+    memset(copy, 0, sizeof(MPIDI_CH3_Pkt_t));
+    memcpy(copy, header, MPL_MIN((size_t) len, sizeof(MPIDI_CH3_Pkt_t)));
+    return (FerryBuffer) { copy, sizeof(MPIDI_CH3_Pkt_t) };
 }
 
 static FerryBuffer adopt(MPIR_Request * request, MPIDI_VC_t * vc, const void *header, intptr_t len)
@@ -31,7 +31,7 @@ static FerryBuffer adopt(MPIR_Request * request, MPIDI_VC_t * vc, const void *he
     ferry_request_t *own = ferry_request(request);
     own->packet_vc = vc;
     own->is_scattered = false;
-    return copy_header(&own->header, header, len);
+    return copy_header(own->header, header, len);
 }
 
 /* After a failure the VC may have been freed. */

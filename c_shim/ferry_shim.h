@@ -51,7 +51,7 @@ typedef struct {
     MPIDI_VC_t *packet_vc;
     ferry_cursor_t cursor;
     union {
-        MPIDI_CH3_Pkt_t header; /* of a packet */
+        char header[sizeof(MPIDI_CH3_Pkt_t)];   /* of a packet, whose own type may need more alignment */
         struct {
             size_t capacity;    /* of a receive's buffer */
             size_t probed;      /* the handle from a matched probe */
@@ -61,6 +61,7 @@ typedef struct {
 
 _Static_assert(sizeof(ferry_vc_t) <= MPIDI_NEM_VC_NETMOD_AREA_LEN, "ferry's part must fit in a VC");
 _Static_assert(sizeof(ferry_request_t) <= MPIDI_NEM_REQ_NETMOD_AREA_LEN, "ferry's part must fit in a request");
+_Static_assert(_Alignof(ferry_request_t) <= _Alignof(void *), "MPICH aligns ferry's part only for a pointer");
 
 FERRY_INLINE ferry_vc_t *ferry_vc(MPIDI_VC_t * vc)
 {

@@ -22,8 +22,6 @@ use crate::stats::Stats;
 const HOT_STREAK: u32 = 16;
 /// How many times a round may go back to a socket that had more than one read could take.
 const REREADS: u32 = 16;
-/// A poll that finds news in a ring looks no further, unless this many in a row have done so.
-const MAX_HURRIED_POLLS: u32 = 7;
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Network {
@@ -53,7 +51,6 @@ pub(super) struct Pace {
     streak: Option<(PeerId, u32)>,
     hot: Option<PeerId>,
     rereads: u32,
-    hurried_polls: u32,
     polls_since_check: u32,
     last_tick: Duration,
     next_health_check: Duration,
@@ -330,11 +327,7 @@ impl Transport for Network {
     #[inline]
     fn poll(&mut self) {
         if let Ok(verbs) = &mut self.verbs {
-            if verbs.poll_rings(&mut self.signals) && self.pace.hurried_polls < MAX_HURRIED_POLLS {
-                return self.pace.hurried_polls += 1;
-            }
-            self.pace.hurried_polls = 0;
-            verbs.poll_queues(&mut self.signals);
+            verbs.poll(&mut self.signals);
             if !verbs.probes.is_empty() {
                 self.finish_probes();
             }

@@ -28,24 +28,17 @@ impl Channel {
 }
 
 impl Verbs {
-    /// Returns whether any ring has news.
     #[inline]
-    pub fn poll_rings(&mut self, signals: &mut VecDeque<Signal>) -> bool {
+    pub fn poll(&mut self, signals: &mut VecDeque<Signal>) {
+        if self.by_number.is_empty() {
+            return;
+        }
         self.ring_quota = POLL_BATCH;
-        let before = signals.len();
         for &peer in &self.ringed {
             let channel = find(&mut self.channels, peer);
             if channel.ring.as_ref().is_some_and(|ring| self.rings.has_begun(ring, channel.next)) {
                 channel.signal(peer, signals);
             }
-        }
-        signals.len() > before
-    }
-
-    #[inline]
-    pub fn poll_queues(&mut self, signals: &mut VecDeque<Signal>) {
-        if self.by_number.is_empty() {
-            return;
         }
         self.poll_completions(signals);
         for _ in 0..self.crowded.len() {
