@@ -42,8 +42,8 @@ class Mpich:
             raise Failure(f"{build}, where {prefix} was built, is gone: run ci/install again")
         return Mpich(Path(prefix), Path(build))
 
-    def yield_library(self) -> Path:
-        source, library = CI / "tools/yield.c", self.build / "yield.so"
+    def preload(self, name: str) -> Path:
+        source, library = CI / f"tools/{name}.c", self.build / f"{name}.so"
         if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
             shell(
                 'cc -Wall -Wextra -Werror -O2 -shared -fPIC "$1" -o "$2.$$" && mv "$2.$$" "$2"',
@@ -77,7 +77,7 @@ class Launcher:
             **self.settings,
         }
         if self.transport == "mpich":
-            whole_environment.setdefault("LD_PRELOAD", str(self.mpich.yield_library()))
+            whole_environment.setdefault("LD_PRELOAD", str(self.mpich.preload("yield")))
         command = [str(programs / "mpiexec"), *hosts, "-n", str(ranks), *words]
         return run_job(command, whole_environment, folder, limit)
 

@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--time-limit", type=options.positive, metavar="SECONDS", help="for each entry, instead of its own")
     add("--guest-memory", type=options.positive, default=12, metavar="GIB", help="default: 12")
     add("--guest-cpus", type=options.positive, default=2, metavar="N", help="default: 2")
+    add("--guest-take-turns", action="store_true", help="emulate those processors on one core")
 
     add = parser.add_argument_group("results").add_argument
     add("--results", type=Path, metavar="FILE", help="record each entry's verdict and time as it ends")
@@ -96,15 +97,22 @@ def choose(arguments: argparse.Namespace, programs: Programs) -> tuple[list[Entr
     return entries, set_aside
 
 
+def guest_command(arguments: argparse.Namespace, mpich: Mpich) -> list[str | Path]:
+    guest: list[str | Path] = [CI / "guest", "--expect-packets"]
+    guest += [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
+    if arguments.guest_take_turns:
+        guest += ["--take-turns", "env", f"LD_PRELOAD={mpich.preload('pause')}"]
+    # At fixed addresses QEMU need not translate the libraries anew, which halves a rank's start-up.
+    return [*guest, "setarch", "--addr-no-randomize"]
+
+
 def run_plan(plan: Plan, arguments: argparse.Namespace, results: Results) -> int:
     with tempfile.NamedTemporaryFile(prefix="ferry-plan-") as file:
         pickle.dump(plan, file)
         file.flush()
         command: list[str | Path] = [sys.executable, "-m", "tools.batch", file.name]
         if plan.launcher.transport == "verbs":
-            size = [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
-            # At fixed addresses QEMU need not translate the libraries anew, which halves a rank's start-up.
-            command = [CI / "guest", "--expect-packets", *size, "setarch", "--addr-no-randomize", *command]
+            command = [*guest_command(arguments, plan.launcher.mpich), *command]
         print(
             f"==> Running {len(plan.entries)} entries: {arguments.transport}, {arguments.placement}",
             flush=True,
