@@ -212,6 +212,8 @@ static void bystander(void)
     expect_failure(receive_from(VICTIM));
     swap_with(2 - rank, 8, WORLD);
     swap_with(2 - rank, LARGE, WORLD);
+    /* Hydra's notice of the death may be first seen inside MPI_Finalize. This one provokes that. */
+    raise(SIGUSR1);
 }
 
 /* The test breaks the link, and sets "broken". Rank 0 then sends, while rank 1 only waits. */
