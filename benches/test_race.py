@@ -42,6 +42,18 @@ class Figures(unittest.TestCase):
             path.write_text("[]")
             self.assertRaises(RaceError, Results.load, path)
 
+    def test_a_race_that_is_cut_short_keeps_its_samples(self):
+        taken = race(ferry=[1e-6, 2e-6])
+
+        def interrupted():
+            yield from taken.samples
+            raise KeyboardInterrupt
+
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "race.json")
+            self.assertRaises(KeyboardInterrupt, race(ferry=[]).record, interrupted(), path)
+            self.assertEqual(Results.load(path), taken)
+
 
 class Verdicts(unittest.TestCase):
     def text(self, **times):

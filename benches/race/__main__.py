@@ -75,21 +75,21 @@ def present(results: Results, path: Path) -> None:
 
 
 def race(plan: Plan, options: Namespace, folder: Path) -> None:
-    samples = list(samples_from_guest() if plan.transport == "verbs" else take_samples(plan))
+    samples = samples_from_guest() if plan.transport == "verbs" else take_samples(plan)
     command = shlex.join(["ci/bench", *sys.argv[1:]])
     names = [contender.name for contender in plan.contenders]
-    results = Results(plan.transport, command, machine(), plan.pace.limit_seconds, names, samples)
+    results = Results(plan.transport, command, machine(), plan.pace.limit_seconds, names, [])
     if options.smoke:
-        if unfinished := [sample.case for sample in samples if sample.seconds is None]:
+        results.samples.extend(samples)
+        if unfinished := [sample.case for sample in results.samples if sample.seconds is None]:
             raise RaceError(f"did not finish over {plan.transport}: {', '.join(unfinished)}")
         print(
             f"The benchmark ran {len(results.cases())} cases over {plan.transport}; every payload was intact."
         )
         return
     path = folder / f"{plan.transport}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    results.save(path)
+    results.record(samples, path)
     present(results, path)
-    print(f"Saved {path}")
 
 
 def main(options: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -30,6 +31,16 @@ class Results:
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def record(self, samples: Iterable[Sample], path: Path) -> None:
+        """Takes the samples, and saves those that it got even if the race is cut short."""
+        try:
+            for sample in samples:
+                self.samples.append(sample)
+        finally:
+            if self.samples:
+                self.save(path)
+                print(f"Saved {path}")
 
     @staticmethod
     def load(path: Path) -> "Results":
