@@ -6,10 +6,8 @@
 #define SKIPS_WHILE_BUSY 1024
 #define SKIPS_WHILE_WAITING 32
 
+/* How many of the next blocking polls do nothing. */
 static int skips;
-
-/* Without threads, nemesis polls twice before it looks whether its wait is over. After an event, one is skipped. */
-static bool has_had_event;
 
 MPIR_Request *ferry_held_sends, *ferry_held_packets;
 
@@ -103,30 +101,34 @@ static FerryWait wait_state(int is_blocking)
     return is_blocking && !has_work && !MPIR_IS_THREADED ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
+static int skips_after(FerryWait wait, FerryEventKind first)
+{
+    if (!ferry_has_peers)
+        return wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
+    /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
+    return first != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
+}
+
 static __attribute__((noinline)) int run_round(int is_blocking)
 {
     FerryEvent event;
     FerryWait wait = wait_state(is_blocking);
     FerryEventKind kind = ferry_poll(wait, &event);
-    skips = wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
-    has_had_event = kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
+    skips = skips_after(wait, kind);
 
-    while (kind != FERRY_EVENT_KIND_NONE) {
+    for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
         int error = handle(kind, &event);
         if (error)
             return error;
-        kind = event.is_last ? FERRY_EVENT_KIND_NONE : ferry_next_event(&event);
     }
     int error = complete_held();
-    return error || !ferry_uncontacted ? error : ferry_finish_uncontacted();
+    return error ? error : ferry_finish_uncontacted();
 }
 
 int ferry_progress(int is_blocking)
 {
-    if (is_blocking && !ferry_has_peers && skips-- > 0)
-        return MPI_SUCCESS;
-    if (is_blocking && has_had_event) {
-        has_had_event = false;
+    if (is_blocking && skips > 0) {
+        skips--;
         return MPI_SUCCESS;
     }
     return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);

@@ -95,7 +95,6 @@ int ferry_look_up_card(MPIDI_PG_t * group, int rank, char card[MPI_MAX_PORT_NAME
 /* ferry_vc.c */
 extern bool ferry_has_peers;
 extern int ferry_connections_opened;
-extern MPIDI_VC_t *ferry_uncontacted;
 int ferry_vc_init(MPIDI_VC_t * vc);
 int ferry_vc_destroy(MPIDI_VC_t * vc);
 int ferry_vc_terminate(MPIDI_VC_t * vc);

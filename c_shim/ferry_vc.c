@@ -9,7 +9,7 @@ bool ferry_has_peers;
 int ferry_connections_opened;
 
 /* The VCs that have been asked to close without ever having been contacted. */
-MPIDI_VC_t *ferry_uncontacted;
+static MPIDI_VC_t *closing;
 
 static bool is_temporary(const MPIDI_VC_t * vc)
 {
@@ -147,17 +147,17 @@ int ferry_closed(MPIDI_VC_t * vc)
  * that, and may be long gone; so the close is answered here, at the next poll. */
 void ferry_close_uncontacted(MPIDI_VC_t * vc)
 {
-    ferry_vc(vc)->next_closing = ferry_uncontacted;
-    ferry_uncontacted = vc;
+    ferry_vc(vc)->next_closing = closing;
+    closing = vc;
     ferry_has_peers = true;
 }
 
 int ferry_finish_uncontacted(void)
 {
     int error = MPI_SUCCESS;
-    while (ferry_uncontacted && !error) {
-        MPIDI_VC_t *vc = ferry_uncontacted;
-        ferry_uncontacted = ferry_vc(vc)->next_closing;
+    while (closing && !error) {
+        MPIDI_VC_t *vc = closing;
+        closing = ferry_vc(vc)->next_closing;
         if (vc->state != MPIDI_VC_STATE_MORIBUND)
             error = ferry_closed(vc);
     }

@@ -249,12 +249,6 @@ impl<T: Transport, H: Host> Engine<T, H> {
         !self.backlog.is_empty()
     }
 
-    /// Whether only a signal could lead to another event, or to output.
-    #[inline]
-    pub fn is_settled(&self) -> bool {
-        self.events.is_empty() && self.reading.is_none() && !self.has_backlog()
-    }
-
     /// How many rounds have begun.
     pub fn polls(&self) -> u64 {
         self.polls

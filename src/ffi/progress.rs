@@ -44,8 +44,6 @@ pub struct FerryEvent {
     pub data: *const c_void,
     pub status: FerryStatus,
     pub flag: bool,
-    /// Nothing else is left of the round, so the host need not ask.
-    pub is_last: bool,
 }
 
 /// What ferry may do with the processor if a round finds nothing.
@@ -101,7 +99,6 @@ fn take_event(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> Ferry
         data: null(),
         status: FerryStatus::default(),
         flag: false,
-        is_last: runtime.engine.is_settled() && !runtime.engine.transport().has_signals(),
     });
     let (kind, subject);
     (kind, subject, out.flag) = match event {

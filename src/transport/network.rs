@@ -96,11 +96,6 @@ impl Network {
         Duration::from_secs(self.settings.link_timeout.into())
     }
 
-    #[inline]
-    pub fn has_signals(&self) -> bool {
-        !self.signals.is_empty()
-    }
-
     /// Sleeps for this long at most, and less if a socket has news.
     pub fn nap(&mut self, length: Duration) {
         let hot = self.pace.hot.and_then(|peer| find(&mut self.links, peer));

@@ -57,13 +57,8 @@ impl Pools {
     }
 
     /// Gives the device the recycled buffers, in whole batches.
-    #[inline(always)]
+    #[inline]
     pub fn repost(&mut self) -> sys::Result<()> {
-        if self.spent.len() < self.batch { Ok(()) } else { self.post_batches() }
-    }
-
-    #[inline(never)]
-    fn post_batches(&mut self) -> sys::Result<()> {
         while let Some(first) = self.spent.len().checked_sub(self.batch) {
             let lkey = self.registration.local_key();
             let buffers = self.spent.drain(first..).map(|slot| {
