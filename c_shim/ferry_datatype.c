@@ -9,20 +9,42 @@
 #include "dataloop.h"
 #include "ferry_vector.h"
 
+/* Segments that finished messages have left for later ones. Each takes about 1 KiB. */
+#define MAX_SPARES 1024
+static MPIR_Segment *spares[MAX_SPARES];
+static int spare_count;
+
+static MPIR_Segment *take_segment(const void *buffer, MPI_Aint count, MPI_Datatype datatype)
+{
+    if (spare_count == 0)
+        return MPIR_Segment_alloc(buffer, count, datatype);
+    MPIR_Segment *segment = spares[--spare_count];
+    MPIR_Segment_reuse(segment, buffer, count, datatype);
+    return segment;
+}
+
 static void describe(const MPIR_Request * request, ferry_cursor_t * cursor)
 {
     cursor->vector = plain_vector(request->dev.datatype);
     if (cursor->vector)
         return;
-    cursor->segment = MPIR_Segment_alloc(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
+    cursor->segment = take_segment(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
     if (!cursor->segment)
         MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory to describe a datatype");
 }
 
 void ferry_free_cursor(ferry_cursor_t * cursor)
 {
-    if (cursor->segment)
+    if (cursor->segment && spare_count < MAX_SPARES)
+        spares[spare_count++] = cursor->segment;
+    else if (cursor->segment)
         MPIR_Segment_free(cursor->segment);
+}
+
+void ferry_free_spare_segments(void)
+{
+    while (spare_count > 0)
+        MPIR_Segment_free(spares[--spare_count]);
 }
 
 /* Both move whole elements only, and return the new offset. */
@@ -57,6 +79,10 @@ static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cur
 }
 
 void ferry_free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
+{
+}
+
+void ferry_free_spare_segments(void)
 {
 }
 

@@ -125,6 +125,7 @@ FERRY_INLINE void ferry_hold(MPIR_Request ** list, MPIR_Request * request)
 /* ferry_datatype.c */
 FerryBuffer ferry_scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end);
 void ferry_free_cursor(ferry_cursor_t * cursor);
+void ferry_free_spare_segments(void);
 void ferry_pack(void *request, void *into, size_t len);
 void ferry_unpack(void *request, const void *from, size_t len);
 

@@ -1,5 +1,5 @@
 /* Copies the commonest derived datatype, equal blocks of a basic type at equal distances, without the dataloop
- * engine: that would allocate a segment for each message, and wait for every block to come from memory. */
+ * engine: that would wait for every block to come from memory. */
 
 #ifndef FERRY_VECTOR_H_INCLUDED
 #define FERRY_VECTOR_H_INCLUDED

@@ -28,27 +28,37 @@ enum { MOST = 64 };
 
 static MPI_Request go_ahead;
 
-/* A window of messages from rank 0 to rank 1. Their receives, and that of the go-ahead, come first. */
-static void windows(immediate_send *send, char *buffer, int bytes, MPI_Datatype type, int window, int source, int rounds)
+struct traffic {
+    const char *name;
+    immediate_send *send;
+    int count;
+    MPI_Datatype type;
+    int window, source, rounds;
+};
+
+/* Windows of messages from rank 0 to rank 1. Their receives, and that of the go-ahead, come first. */
+static void windows(struct traffic it, char *buffer)
 {
     static int tag;
-    int count = type == MPI_BYTE ? bytes : 1;
+    MPI_Aint lower_bound, extent;
+    MPI_Type_get_extent(it.type, &lower_bound, &extent);
     MPI_Request requests[MOST];
-    for (int round = 0; round < rounds; round++) {
+    for (int round = 0; round < it.rounds; round++) {
         if (rank == 0) {
             MPI_Wait(&go_ahead, MPI_STATUS_IGNORE);
             MPI_Irecv(NULL, 0, MPI_BYTE, 1, TOKEN_TAG, WORLD, &go_ahead);
         }
         /* Tags never repeat, so a table that kept one entry for each would grow. */
-        for (int i = 0; i < window; i++) {
+        for (int i = 0; i < it.window; i++) {
+            char *message = buffer + i * it.count * extent;
             if (rank == 0)
-                send(buffer + i * bytes, count, type, 1, tag++, WORLD, &requests[i]);
+                it.send(message, it.count, it.type, 1, tag++, WORLD, &requests[i]);
             else
-                MPI_Irecv(buffer + i * bytes, count, type, source, tag++, WORLD, &requests[i]);
+                MPI_Irecv(message, it.count, it.type, it.source, tag++, WORLD, &requests[i]);
         }
         if (rank == 1)
             tell(0);
-        for (int i = 0; i < window; i++)
+        for (int i = 0; i < it.window; i++)
             MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
     }
 }
@@ -56,17 +66,20 @@ static void windows(immediate_send *send, char *buffer, int bytes, MPI_Datatype 
 static void steady_state(void)
 {
     CHECK_THAT(allocations > 0, "MPI_Init allocated nothing, so allocations are not being counted");
-    MPI_Datatype vector;
+    MPI_Datatype vector, indexed;
     MPI_Type_vector(16, 32, 64, MPI_BYTE, &vector);
+    MPI_Type_indexed(3, (int[]) { 5, 40, 19 }, (int[]) { 0, 8, 61 }, MPI_BYTE, &indexed);
     MPI_Type_commit(&vector);
-    const struct { const char *name; immediate_send *send; MPI_Datatype type; int bytes, window, source, rounds; } cases[] = {
-        { "lone", MPI_Isend, MPI_BYTE, 8, 1, 0, 200 },
-        { "burst", MPI_Isend, MPI_BYTE, 8, MOST, 0, 20 },
-        { "wildcard", MPI_Isend, MPI_BYTE, 8, 4, MPI_ANY_SOURCE, 50 },
-        { "synchronous", MPI_Issend, MPI_BYTE, 8, 4, 0, 50 },
-        { "two-buffer", MPI_Isend, MPI_BYTE, 12 * KiB, 4, 0, 20 },
-        { "rendezvous", MPI_Isend, MPI_BYTE, LARGE, 2, 0, 8 },
-        { "vector", MPI_Isend, vector, KiB, 4, 0, 20 },
+    MPI_Type_commit(&indexed);
+    const struct traffic cases[] = {
+        { "lone", MPI_Isend, 8, MPI_BYTE, 1, 0, 200 },
+        { "burst", MPI_Isend, 8, MPI_BYTE, MOST, 0, 20 },
+        { "wildcard", MPI_Isend, 8, MPI_BYTE, 4, MPI_ANY_SOURCE, 50 },
+        { "synchronous", MPI_Issend, 8, MPI_BYTE, 4, 0, 50 },
+        { "two-buffer", MPI_Isend, 12 * KiB, MPI_BYTE, 4, 0, 20 },
+        { "rendezvous", MPI_Isend, LARGE, MPI_BYTE, 2, 0, 8 },
+        { "vector", MPI_Isend, 1, vector, 4, 0, 20 },
+        { "indexed", MPI_Isend, 3, indexed, 4, 0, 20 },
     };
     char *buffer = blank(2 * LARGE);
     if (rank == 0)
@@ -76,8 +89,7 @@ static void steady_state(void)
         long made = -1;
         for (int try = 0; try < 4; try++) {
             long before = allocations;
-            windows(cases[i].send, buffer, cases[i].bytes, cases[i].type, cases[i].window, cases[i].source,
-                    cases[i].rounds);
+            windows(cases[i], buffer);
             made = made == 0 ? 0 : allocations - before;
         }
         CHECK_THAT(made == 0, "%ld allocations for %d %s messages", made, cases[i].window * cases[i].rounds,
@@ -88,6 +100,7 @@ static void steady_state(void)
     else
         tell(0);
     MPI_Type_free(&vector);
+    MPI_Type_free(&indexed);
     free(buffer);
 }
 
