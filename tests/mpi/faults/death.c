@@ -200,8 +200,7 @@ static void one_sided(void)
     expect_failure(error);
 }
 
-/* With three ranks: the two survivors go on talking. */
-static void bystander(void)
+static void connect_all_then_die(void)
 {
     for (int peer = 0; peer < ranks; peer++)
         if (peer != rank)
@@ -209,10 +208,27 @@ static void bystander(void)
     if (rank == VICTIM)
         die_soon();
     start_clock();
+}
+
+/* With three ranks: the two survivors go on talking. */
+static void bystander(void)
+{
+    connect_all_then_die();
     expect_failure(receive_from(VICTIM));
     swap_with(2 - rank, 8, WORLD);
     swap_with(2 - rank, LARGE, WORLD);
-    /* Hydra's notice of the death may be first seen inside MPI_Finalize. This one provokes that. */
+}
+
+/* Hydra's notice of the death is held back until the survivors' next call is MPI_Finalize. */
+static void notice_in_finalize(void)
+{
+    sigset_t notice;
+    sigemptyset(&notice);
+    sigaddset(&notice, SIGUSR1);
+    SYSTEM(sigprocmask(SIG_BLOCK, &notice, NULL));
+    connect_all_then_die();
+    SYSTEM(sigtimedwait(&notice, NULL, &(struct timespec) { .tv_sec = PATIENCE_SECONDS }));
+    SYSTEM(sigprocmask(SIG_UNBLOCK, &notice, NULL));
     raise(SIGUSR1);
 }
 
@@ -253,7 +269,7 @@ int main(int argc, char **argv)
                                SCENARIO(wildcard_receive), SCENARIO(probe), SCENARIO(wildcard_probe),
                                SCENARIO(receiver_in_mid_transfer), SCENARIO(sender_in_mid_transfer),
                                SCENARIO(streaming), SCENARIO(one_sided), SCENARIO(bystander),
-                               SCENARIO(broken_link));
+                               SCENARIO(notice_in_finalize), SCENARIO(broken_link));
     if (rank >= 0) {
         printf("rank %d finalized\n", rank);
         set_flag("finalized");

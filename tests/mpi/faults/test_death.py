@@ -5,8 +5,8 @@ import pytest
 from .common import assert_survived
 
 
-def run_with_death(mpi, *arguments, ranks=2):
-    job = mpi.start("faults/death", *arguments, ranks=ranks, mpiexec=["-disable-auto-cleanup"], timeout=40)
+def run_with_death(mpi, *arguments, **placement):
+    job = mpi.start("faults/death", *arguments, mpiexec=["-disable-auto-cleanup"], timeout=40, **placement)
     result = job.wait(check=False)
     assert set(result.transports) == {mpi.transport}, result
     assert "FAILED" not in result.stderr, result
@@ -41,3 +41,11 @@ def test_survivors_go_on_with_each_other(mpi):
     result = run_with_death(mpi, "bystander", ranks=3)
     for survivor in (0, 2):
         assert_survived(result, survivor)
+
+
+# In two cliques, rank 3 shares memory with the victim, and ranks 0 and 2 with each other.
+@pytest.mark.parametrize("cliques", [None, 2], ids=["all-remote", "shared-memory"])
+def test_survivors_finalize_when_the_notice_comes_late(mpi, cliques):
+    result = run_with_death(mpi, "notice_in_finalize", ranks=4, cliques=cliques)
+    for survivor in (0, 2, 3):
+        assert f"rank {survivor} finalized" in result.stdout, result
