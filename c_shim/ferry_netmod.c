@@ -108,7 +108,7 @@ static int finalize(void)
 {
     MPIDI_Anysource_improbe_fn = NULL;
     own_card = NULL;
-    ferry_has_peers = false;
+    ferry_set_has_peers(false);
     ferry_connections_opened = 0;
     ferry_free_spare_segments();
     return ferry_finalize()? MPI_SUCCESS : ferry_stopped();

@@ -6,6 +6,8 @@
 #define SKIPS_WHILE_BUSY 1024
 #define SKIPS_WHILE_WAITING 32
 
+static bool has_peers;
+
 /* How many of the next blocking polls do nothing. */
 static int skips;
 
@@ -101,9 +103,15 @@ static FerryWait wait_state(int is_blocking)
     return is_blocking && !has_work && !MPIR_IS_THREADED ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
+void ferry_set_has_peers(bool has_any)
+{
+    has_peers = has_any;
+    skips = 0;
+}
+
 static int skips_after(FerryWait wait, FerryEventKind first)
 {
-    if (!ferry_has_peers)
+    if (!has_peers)
         return wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
     /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
     return first != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;

@@ -93,7 +93,6 @@ int ferry_card_of(const char *business_card, char card[MPI_MAX_PORT_NAME]);
 int ferry_look_up_card(MPIDI_PG_t * group, int rank, char card[MPI_MAX_PORT_NAME]);
 
 /* ferry_vc.c */
-extern bool ferry_has_peers;
 extern int ferry_connections_opened;
 int ferry_vc_init(MPIDI_VC_t * vc);
 int ferry_vc_destroy(MPIDI_VC_t * vc);
@@ -111,6 +110,7 @@ int ferry_closed(MPIDI_VC_t * vc);
 int ferry_lost(MPIDI_VC_t * vc, const char *cause);
 
 /* ferry_progress.c */
+void ferry_set_has_peers(bool has_any);
 int ferry_progress(int is_blocking);
 bool ferry_has_mail(void);
 extern MPIR_Request *ferry_held_sends, *ferry_held_packets;

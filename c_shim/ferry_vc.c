@@ -5,7 +5,6 @@
 /* How many rounds of progress may go to reading a dead peer's last messages. */
 #define LAST_WORD_ROUNDS 64
 
-bool ferry_has_peers;
 int ferry_connections_opened;
 
 /* The VCs that have been asked to close without ever having been contacted. */
@@ -56,7 +55,7 @@ void ferry_bind(void *endpoint, uint32_t peer)
 {
     MPIDI_VC_t *vc = endpoint;
     ferry_vc(vc)->peer = peer;
-    ferry_has_peers = true;
+    ferry_set_has_peers(true);
     if (vc->state == MPIDI_VC_STATE_INACTIVE)
         MPIDI_CHANGE_VC_STATE(vc, ACTIVE);
 }
@@ -149,7 +148,7 @@ void ferry_close_uncontacted(MPIDI_VC_t * vc)
 {
     ferry_vc(vc)->next_closing = closing;
     closing = vc;
-    ferry_has_peers = true;
+    ferry_set_has_peers(true);
 }
 
 int ferry_finish_uncontacted(void)
