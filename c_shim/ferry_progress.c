@@ -2,6 +2,8 @@
 
 #include "ferry_shim.h"
 
+#include <sched.h>
+
 /* Until a rank has a peer it only listens, and shared memory should not pay for that at every spin. */
 #define SKIPS_WHILE_BUSY 1024
 #define SKIPS_WHILE_WAITING 32
@@ -56,6 +58,7 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
         case FERRY_EVENT_KIND_FAULT:
             return ferry_mpi_error(MPI_ERR_OTHER, "%s", (const char *) event->data);
         case FERRY_EVENT_KIND_STOPPED:
+        case FERRY_EVENT_KIND_YIELD:
         case FERRY_EVENT_KIND_NONE:
             break;
     }
@@ -98,9 +101,11 @@ static FerryWait wait_state(int is_blocking)
     last_completions = completions;
     if (has_progressed || !MPID_nem_queue_empty(MPID_nem_mem_region.my_recvQ))
         return FERRY_WAIT_BUSY;
-    /* A nap would hold up other threads, and shared-memory transfers that need both sides to poll. */
+    if (is_blocking && MPIR_IS_THREADED)
+        return FERRY_WAIT_HOST_YIELDS;
+    /* A nap would hold up shared-memory transfers that need both sides to poll. */
     bool has_work = MPID_nem_local_lmt_pending || MPIDI_CH3I_shm_active_send || MPIDI_CH3I_shm_sendq.head;
-    return is_blocking && !has_work && !MPIR_IS_THREADED ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
+    return is_blocking && !has_work ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
 void ferry_set_has_peers(bool has_any)
@@ -117,20 +122,38 @@ static int skips_after(FerryWait wait, FerryEventKind first)
     return first != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
 }
 
+static int end_round(void)
+{
+    int error = complete_held();
+    return error ? error : ferry_finish_uncontacted();
+}
+
+/* With MPICH's lock held, a yield would only let this rank's other threads find it taken. A blocking call lets go
+ * of that lock between any two polls, so its callers are ready for this. Those of a non-blocking one are not. */
+static int end_round_and_yield(void)
+{
+    int error = end_round();
+    MPID_THREAD_CS_EXIT(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+    sched_yield();
+    MPID_THREAD_CS_ENTER(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+    return error;
+}
+
 static __attribute__((noinline)) int run_round(int is_blocking)
 {
     FerryEvent event;
     FerryWait wait = wait_state(is_blocking);
     FerryEventKind kind = ferry_poll(wait, &event);
     skips = skips_after(wait, kind);
+    if (kind == FERRY_EVENT_KIND_YIELD)
+        return end_round_and_yield();
 
     for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
         int error = handle(kind, &event);
         if (error)
             return error;
     }
-    int error = complete_held();
-    return error ? error : ferry_finish_uncontacted();
+    return end_round();
 }
 
 int ferry_progress(int is_blocking)

@@ -69,7 +69,7 @@ impl Idle {
 
     /// Yields, or returns how long to nap instead.
     pub fn rest(&mut self, may_nap: bool) -> Option<Duration> {
-        (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
+        self.count_rest();
         let is_yield_enough = self.crowd.takes_yields && self.rests <= YIELDS_BEFORE_NAP;
         let is_measured = may_nap && self.crowd.is_present && !is_yield_enough;
         if !is_measured {
@@ -81,6 +81,16 @@ impl Idle {
         self.crowd.count_yield();
         self.share.look();
         None
+    }
+
+    /// Takes the place of [`Self::rest`] when the host is about to yield.
+    pub fn count_hosts_yield(&mut self) {
+        self.count_rest();
+        self.crowd.count_yield();
+    }
+
+    fn count_rest(&mut self) {
+        (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
     }
 }
 
@@ -99,7 +109,8 @@ impl Crowd {
         if self.yields == 1 || self.yields > if self.is_present { CROWDED_SAMPLE } else { SAMPLE } {
             let usage = getrusage(UsageWho::RUSAGE_THREAD);
             let switches = usage.map_or(0, |usage| usage.involuntary_context_switches());
-            self.is_present = self.yields > 1 && switches > self.switches;
+            // A lower count is another thread's, and threads that take turns here want their turns soon.
+            self.is_present = self.yields > 1 && switches != self.switches;
             self.takes_yields = switches - self.switches > i64::from(self.yields / 2);
             (self.switches, self.yields) = (switches, 1);
         }

@@ -32,6 +32,8 @@ pub enum FerryEventKind {
     Lost,
     /// `data` says what went wrong, with no one peer to blame.
     Fault,
+    /// The round found nothing, and the host should yield the core: see [`FerryWait::HostYields`].
+    Yield,
     /// Ferry has stopped for good.
     Stopped,
 }
@@ -55,6 +57,8 @@ pub enum FerryWait {
     MayYield,
     /// The host is blocked, and has no work or thread that a few milliseconds would hold up.
     MayNap,
+    /// The host is blocked, and holds a lock that its other threads need. It yields when it is told to.
+    HostYields,
 }
 
 /// Starts a round of progress, and takes its first event.
@@ -66,7 +70,7 @@ pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent
         if it.engine.was_busy() || wait == FerryWait::Busy {
             it.idle.end_wait();
         } else if it.idle.should_rest() {
-            rest(it, wait);
+            return rest(it, wait);
         }
         kind
     });
@@ -74,13 +78,18 @@ pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent
 }
 
 #[inline(never)]
-fn rest(runtime: &mut Runtime, wait: FerryWait) {
+fn rest(runtime: &mut Runtime, wait: FerryWait) -> FerryEventKind {
     runtime.serve_readers();
+    if wait == FerryWait::HostYields {
+        runtime.idle.count_hosts_yield();
+        return FerryEventKind::Yield;
+    }
     if let Some(length) = runtime.idle.rest(wait == FerryWait::MayNap)
         && !(runtime.engine.host().has_mail)()
     {
         runtime.engine.transport().nap(length);
     }
+    FerryEventKind::None
 }
 
 #[unsafe(no_mangle)]

@@ -36,6 +36,10 @@ def test_nothing_is_held_where_no_thread_can_send_it(mpi):
     assert "no sends are merged" in warning
 
 
+def test_a_thread_that_yields_lets_the_others_into_mpi(mpi):
+    mpi.run("programs/threads", "yield_unlocked")
+
+
 def test_expected_messages_allocate_nothing(mpi):
     mpi.run("programs/allocations", "steady_state")
 
