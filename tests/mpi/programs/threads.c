@@ -32,6 +32,8 @@ static void *send_during_yield(void *unused)
 
 static void yield_unlocked(void)
 {
+    /* Once connected, a small send needs the lock and no progress. */
+    MPI_Barrier(WORLD);
     if (rank == 1) {
         hear(0);
         tell(0);
