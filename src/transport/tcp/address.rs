@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
@@ -160,22 +161,37 @@ impl Plan {
             Ipv4Addr::UNSPECIFIED.into()
         });
         for port in first.max(last.min(1))..=last {
-            let address = SocketAddr::new(ip, port);
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-            socket.set_reuse_address(true)?;
-            if ip.is_ipv6() {
-                socket.set_only_v6(false)?;
-            }
-            match socket.bind(&address.into()).and_then(|()| socket.listen(i32::MAX)) {
+            match listen_at(SocketAddr::new(ip, port), LISTEN_RETRIES) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && port != 0 => {}
                 result => {
-                    let port =
-                        result.and_then(|()| socket.local_addr())?.as_socket().map_or(port, |it| it.port());
+                    let socket = result?;
+                    let port = socket.local_addr()?.as_socket().map_or(port, |it| it.port());
                     return Ok((socket, port));
                 }
             }
         }
         Err(ListenError::RangeFull(low, high))
+    }
+}
+
+const LISTEN_RETRIES: u32 = 8;
+
+/// Two ranks can bind one port, and if they start to listen at the same moment the kernel refuses both. So a
+/// refusal is tried again, after a pause that differs between them; if the other has won, the bind says so.
+fn listen_at(address: SocketAddr, retries: u32) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    match socket.listen(i32::MAX) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries > 0 => {
+            drop(socket);
+            std::thread::sleep(Duration::from_micros(20) * (std::process::id() % 64));
+            listen_at(address, retries - 1)
+        }
+        result => result.map(|()| socket),
     }
 }
 

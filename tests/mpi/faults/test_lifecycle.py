@@ -64,6 +64,13 @@ def test_port_range_is_obeyed(mpi, variable):
     assert sorted(port for _, port in endpoints(result, "listens on")) == ports, result
 
 
+def test_a_port_is_not_given_up_when_two_ranks_collide_on_it(mpi):
+    ports = free_ports(2)
+    options = {"inner": within("MPICH_PORT_RANGE", ports), "preload": "faults/preload_collision"}
+    result = mpi.run("faults/connections", "show_sockets", **options)
+    assert sorted(port for _, port in endpoints(result, "listens on")) == ports, result
+
+
 def test_too_small_a_port_range_is_named(mpi):
     ports = free_ports(1)
     error = refusal(mpi, "faults/connections", "pairs", inner=within("MPICH_PORT_RANGE", ports))
