@@ -158,6 +158,7 @@ static void sample(int number)
     (void) number;
     if (pvar("ferry_posted_depth") == 1) {
         ualarm(0, 0);
+        signal(SIGALRM, SIG_IGN);       /* drops the next tick, if it is already pending */
         CHECK(rename("unsampled", "sampled") == 0);
     }
 }
