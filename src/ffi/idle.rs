@@ -29,6 +29,11 @@ const NAPPING_SPELL: Duration = Duration::from_millis(500);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(4);
 
+pub enum Rest {
+    Yield,
+    Nap(Duration),
+}
+
 #[derive(Default)]
 pub struct Idle {
     is_enabled: bool,
@@ -59,7 +64,7 @@ impl Idle {
         (self.idle_polls, self.rests) = (0, 0);
     }
 
-    /// Counts an idle poll, and says whether to [`Self::rest`].
+    /// Counts an idle poll, and says whether to rest.
     #[inline]
     pub fn should_rest(&mut self) -> bool {
         self.idle_polls = self.idle_polls.saturating_add(1);
@@ -67,30 +72,22 @@ impl Idle {
         (is_crowded || self.idle_polls >= PATIENCE) && self.is_enabled
     }
 
-    /// Yields, or returns how long to nap instead.
-    pub fn rest(&mut self, may_nap: bool) -> Option<Duration> {
-        self.count_rest();
+    pub fn choose_rest(&mut self, may_nap: bool) -> Rest {
+        (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
         let is_yield_enough = self.crowd.takes_yields && self.rests <= YIELDS_BEFORE_NAP;
         let is_measured = may_nap && self.crowd.is_present && !is_yield_enough;
         if !is_measured {
             self.share.wait = None;
-        } else if let Some(nap) = self.share.nap() {
-            return Some(nap);
+        } else if let Some(length) = self.share.nap() {
+            return Rest::Nap(length);
         }
-        std::thread::yield_now();
+        Rest::Yield
+    }
+
+    /// Learns from a yield whether the core is crowded, and how much of it this rank loses.
+    pub fn count_yield(&mut self) {
         self.crowd.count_yield();
         self.share.look();
-        None
-    }
-
-    /// Takes the place of [`Self::rest`] when the host is about to yield.
-    pub fn count_hosts_yield(&mut self) {
-        self.count_rest();
-        self.crowd.count_yield();
-    }
-
-    fn count_rest(&mut self) {
-        (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
     }
 }
 

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
 
 use super::FerryStatus;
+use super::idle::Rest;
 use super::runtime::{self, Runtime};
 use crate::engine::Event;
 
@@ -80,14 +81,17 @@ pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent
 #[inline(never)]
 fn rest(runtime: &mut Runtime, wait: FerryWait) -> FerryEventKind {
     runtime.serve_readers();
-    if wait == FerryWait::HostYields {
-        runtime.idle.count_hosts_yield();
-        return FerryEventKind::Yield;
-    }
-    if let Some(length) = runtime.idle.rest(wait == FerryWait::MayNap)
-        && !(runtime.engine.host().has_mail)()
-    {
-        runtime.engine.transport().nap(length);
+    match runtime.idle.choose_rest(wait == FerryWait::MayNap) {
+        Rest::Yield if wait == FerryWait::HostYields => {
+            runtime.idle.count_yield();
+            return FerryEventKind::Yield;
+        }
+        Rest::Yield => {
+            std::thread::yield_now();
+            runtime.idle.count_yield();
+        }
+        Rest::Nap(_) if (runtime.engine.host().has_mail)() => {}
+        Rest::Nap(length) => runtime.engine.transport().nap(length),
     }
     FerryEventKind::None
 }
