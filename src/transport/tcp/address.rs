@@ -161,7 +161,7 @@ impl Plan {
             Ipv4Addr::UNSPECIFIED.into()
         });
         for port in first.max(last.min(1))..=last {
-            match listen_at(SocketAddr::new(ip, port), LISTEN_RETRIES) {
+            match listen_at(SocketAddr::new(ip, port)) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse && port != 0 => {}
                 result => {
                     let socket = result?;
@@ -174,25 +174,30 @@ impl Plan {
     }
 }
 
-const LISTEN_RETRIES: u32 = 8;
+const LISTEN_ATTEMPTS: u32 = 9;
 
 /// Two ranks can bind one port, and if they start to listen at the same moment the kernel refuses both. So a
 /// refusal is tried again, after a pause that differs between them; if the other has won, the bind says so.
-fn listen_at(address: SocketAddr, retries: u32) -> io::Result<Socket> {
+fn listen_at(address: SocketAddr) -> io::Result<Socket> {
+    for _ in 0..LISTEN_ATTEMPTS {
+        let socket = bind(address)?;
+        match socket.listen(i32::MAX) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => drop(socket),
+            result => return result.map(|()| socket),
+        }
+        std::thread::sleep(Duration::from_micros(20) * (std::process::id() % 64));
+    }
+    Err(io::ErrorKind::AddrInUse.into())
+}
+
+fn bind(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
-    match socket.listen(i32::MAX) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse && retries > 0 => {
-            drop(socket);
-            std::thread::sleep(Duration::from_micros(20) * (std::process::id() % 64));
-            listen_at(address, retries - 1)
-        }
-        result => result.map(|()| socket),
-    }
+    Ok(socket)
 }
 
 /// The addresses at which to call a card's owner, the likeliest first.
