@@ -60,8 +60,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--resume and --rerun-failed need --results FILE")
     if arguments.results and arguments.results.exists() and not continuing:
         parser.error(f"{arguments.results} exists: add --resume or --rerun-failed, or remove it")
-    changed = (name for name, value in vars(arguments).items() if value != parser.get_default(name))
-    if arguments.transport != "verbs" and any(name.startswith("guest_") for name in changed):
+    if arguments.transport != "verbs" and any(word.startswith("--guest-") for word in sys.argv):
         print("suite: the --guest options have no effect without --transport verbs", file=sys.stderr)
     return arguments
 
