@@ -2,15 +2,7 @@
 
 if BUILD_NEMESIS_NETMOD_FERRY
 
-mpi_core_sources += \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_datatype.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_mpit.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_netmod.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_packet.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_progress.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_recv.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_send.c \
-    src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_vc.c
+mpi_core_sources += src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_netmod.c
 
 errnames_txt_files += src/mpid/ch3/channels/nemesis/netmod/ferry/errnames.txt
 

@@ -1,55 +1,51 @@
-/* The netmod's function tables, its start and end, and its errors. */
+/* The netmod's function tables, and its start and end.
+ *
+ * The shim translates between MPICH and ferry.h, and holds no protocol. It is one translation unit, so that the
+ * compiler inlines across its files, and so that each of them can call only those that it includes. */
 
-#include "ferry_shim.h"
+#include "ferry_mpit.h"
+#include "ferry_progress.h"
 
-#include <stdarg.h>
-
-#define CARD_KEY "ferry"
-#define MAX_BUSINESS_CARD 1024
-
-FerryFlags ferry_flags;
 static const char *own_card;
 
-/* MPICH's extracterrmsgs passes over a call whose class is a variable of any other name. */
-int ferry_mpi_error(int errclass, const char *format, ...)
-{
-    char text[MPI_MAX_ERROR_STRING];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    return MPIR_Err_create_code(MPI_SUCCESS, MPIR_ERR_RECOVERABLE, __func__, __LINE__, errclass,
-                                "**ferry", "**ferry %s", text);
-}
+/* A ready send gains nothing from its promise here, and is an ordinary one. */
+static MPIDI_Comm_ops_t comm_ops = {
+    .recv_posted = recv_posted,
+    .send = blocking_send,
+    .rsend = blocking_send,
+    .ssend = blocking_synchronous_send,
+    .isend = nonblocking_send,
+    .irsend = nonblocking_send,
+    .issend = synchronous_send,
+    .cancel_send = ask_cancel,
+    .cancel_recv = cancel_recv,
+    .iprobe = iprobe,
+    .improbe = improbe,
+    .imrecv = imrecv,
+};
 
-int ferry_stopped(void)
+static int vc_init(MPIDI_VC_t * vc)
 {
-    return ferry_mpi_error(MPI_ERR_INTERN, "%s", ferry_error());
-}
-
-/* Finds ferry's card among the fields of a business card or a port name. */
-int ferry_card_of(const char *business_card, char card[MPI_MAX_PORT_NAME])
-{
-    int result = MPL_str_get_string_arg(business_card, CARD_KEY, card, MPI_MAX_PORT_NAME);
-    if (result == MPL_SUCCESS)
-        return MPI_SUCCESS;
-    return ferry_mpi_error(MPI_ERR_PORT, "\"%.40s\" %s", business_card, result == MPL_ERR_STR_TRUNCATED ?
-                           "is too long for a business card" :
-                           "is not a port name or business card of ferry's: every process must use one netmod");
-}
-
-int ferry_look_up_card(MPIDI_PG_t * group, int rank, char card[MPI_MAX_PORT_NAME])
-{
-    char business_card[MAX_BUSINESS_CARD];
-    int error = group->getConnInfo(rank, business_card, sizeof business_card, group);
-    return error ? error : ferry_card_of(business_card, card);
+    *our_vc(vc) = (ferry_vc_t) {.peer = FERRY_NO_PEER };
+    install_packet_hooks(vc);
+    /* A temporary communicator's context id is not unique, so its messages stay CH3's. */
+    vc->comm_ops = is_temporary(vc) ? NULL : &comm_ops;
+    return MPI_SUCCESS;
 }
 
 static int get_business_card(int rank ATTRIBUTE((unused)), char **end, int *room)
 {
     if (MPL_str_add_string_arg(end, room, CARD_KEY, own_card) != MPL_SUCCESS)
-        return ferry_mpi_error(MPI_ERR_OTHER, "the process manager has no room for the business card");
+        return mpi_error(MPI_ERR_OTHER, "the process manager has no room for the business card");
     return MPI_SUCCESS;
+}
+
+/* For messages about this process. Port names have no room for it. */
+static void add_host_name(char **end, int *room)
+{
+    char host[MPI_MAX_PROCESSOR_NAME] = "";
+    if (gethostname(host, sizeof host - 1) == 0 && *room > 2 * (int) sizeof host)
+        MPL_str_add_string_arg(end, room, HOST_KEY, host);
 }
 
 static int connect_to_everyone(void)
@@ -61,14 +57,14 @@ static int connect_to_everyone(void)
         MPIDI_VC_t *vc = &world->vct[(MPIDI_Process.my_pg_rank + step) % world->size];
         if (vc->comm_ops) {
             wanted++;
-            error = ferry_contact(vc, "connecting to");
+            error = contact(vc, "connecting to");
         }
     }
-    while (!error && ferry_connections_opened < wanted && !MPIDI_Failed_vc_count)
+    while (!error && connections_opened < wanted && !MPIDI_Failed_vc_count)
         error = MPID_Progress_poke();
     for (int rank = 0; rank < world->size && !error; rank++)
-        if (world->vct[rank].comm_ops && ferry_vc(&world->vct[rank])->loss)
-            error = ferry_peer_error(&world->vct[rank], "connecting to");
+        if (world->vct[rank].comm_ops && our_vc(&world->vct[rank])->loss)
+            error = peer_error(&world->vct[rank], "connecting to");
     return error;
 }
 
@@ -77,30 +73,61 @@ static int finish_init(void)
 {
     char card[MPI_MAX_PORT_NAME];
     bool has_card = MPIDI_Process.my_pg_rank != 0 && ferry_has_notices() &&
-        ferry_look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
+        look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
     ferry_announce(has_card ? card : NULL);
-    return ferry_flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
+    MPIR_Add_finalize(await_freed_receives, NULL, MPIR_FINALIZE_CALLBACK_PRIO + 1);
+    return flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
 }
 
 static int any_iprobe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPI_Status * status)
 {
-    return ferry_iprobe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, status);
+    return iprobe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, status);
 }
 
 static int any_improbe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPIR_Request ** message,
                        MPI_Status * status)
 {
-    return ferry_improbe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, message, status);
+    return improbe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, message, status);
+}
+
+/* The processes that freed receives wait for. A callback of ferry's may not contact them itself. */
+static MPIDI_VC_t *expected;
+
+static void expect_sources(void *subject)
+{
+    MPIR_Request *request = subject;
+    int source = request->dev.match.parts.rank;
+    int end = source == MPI_ANY_SOURCE ? request->comm->remote_size : source + 1;
+    bool is_freed = MPIR_Object_get_ref(request) == 1;
+    for (int rank = MPL_MAX(source, 0); is_freed && rank < end; rank++) {
+        MPIDI_VC_t *vc = vc_of(request->comm, rank);
+        if (vc->comm_ops && !is_lost(vc) && !our_vc(vc)->is_expected) {
+            our_vc(vc)->is_expected = true;
+            our_vc(vc)->next = expected;
+            expected = vc;
+        }
+    }
+}
+
+/* A receive that the program has freed must still meet its message. A connection to each possible sender keeps
+ * MPI_Finalize open until that sender finalizes too. */
+static int await_freed_receives(void *unused ATTRIBUTE((unused)))
+{
+    int error = finish_uncontacted();
+    ferry_visit_receives(expect_sources);
+    for (; expected; expected = our_vc(expected)->next)
+        error = error ? error : try_contact(expected, "receiving from");
+    return error;
 }
 
 static int register_hooks(void)
 {
     MPIDI_Anysource_improbe_fn = any_improbe;
-    int error = MPIDI_CH3U_Comm_register_create_hook(ferry_comm_created, NULL);
+    int error = MPIDI_CH3U_Comm_register_create_hook(comm_created, NULL);
     if (!error)
-        error = MPIDI_CH3U_Comm_register_destroy_hook(ferry_comm_destroyed, NULL);
+        error = MPIDI_CH3U_Comm_register_destroy_hook(comm_destroyed, NULL);
     if (!error)
-        error = MPIDI_CH3I_Register_anysource_notification(ferry_wildcard_posted, ferry_wildcard_dequeued);
+        error = MPIDI_CH3I_Register_anysource_notification(wildcard_posted, wildcard_dequeued);
     return error ? error : MPID_nem_register_initcomp_cb(finish_init);
 }
 
@@ -108,10 +135,11 @@ static int finalize(void)
 {
     MPIDI_Anysource_improbe_fn = NULL;
     own_card = NULL;
-    ferry_set_has_peers(false);
-    ferry_connections_opened = 0;
-    ferry_free_spare_segments();
-    return ferry_finalize()? MPI_SUCCESS : ferry_stopped();
+    has_peers = false;
+    forget_losses();
+    connections_opened = 0;
+    free_spare_segments();
+    return ferry_finalize()? MPI_SUCCESS : stop_error();
 }
 
 static const char *host_name(int rank)
@@ -124,9 +152,9 @@ static const char *host_name(int rank)
 static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
-        .host = {.pack = ferry_pack,.unpack = ferry_unpack,.claim = ferry_claim,
-                 .depends_on = ferry_depends_on,.identify = ferry_identify,.bind = ferry_bind,
-                 .has_mail = ferry_has_mail},
+        .host = {.pack = pack,.unpack = unpack,.claim = claim_wildcard,
+                 .depends_on = receive_depends_on,.identify = identify_caller,.bind = bind_peer,
+                 .has_mail = has_mail},
         .group = group->id,
         .rank = rank,
         /* With MPIR_CVAR_NOLOCAL every rank believes that it is alone. */
@@ -137,12 +165,13 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
         .lowest_port = MPIR_CVAR_CH3_PORT_RANGE.low,
         .highest_port = MPIR_CVAR_CH3_PORT_RANGE.high,
     };
-    ferry_collect_settings();
-    own_card = ferry_init(&options, &ferry_flags);
+    collect_settings();
+    own_card = ferry_init(&options, &flags);
     if (!own_card)
-        return ferry_mpi_error(MPI_ERR_OTHER, "%s", ferry_error());
+        return mpi_error(MPI_ERR_OTHER, "%s", ferry_error());
 
     int error = get_business_card(rank, card_end, card_room);
+    add_host_name(card_end, card_room);
     if (!error)
         error = register_hooks();
     if (error)
@@ -156,31 +185,15 @@ static int get_ordering(int *is_ordered)
     return MPI_SUCCESS;
 }
 
-/* A ready send gains nothing from its promise here, and is an ordinary one. */
-MPIDI_Comm_ops_t ferry_comm_ops = {
-    .recv_posted = ferry_recv_posted,
-    .send = ferry_blocking_send,
-    .rsend = ferry_blocking_send,
-    .ssend = ferry_synchronous_send,
-    .isend = ferry_nonblocking_send,
-    .irsend = ferry_nonblocking_send,
-    .issend = ferry_synchronous_send,
-    .cancel_send = ferry_ask_cancel,
-    .cancel_recv = ferry_cancel_recv,
-    .iprobe = ferry_iprobe,
-    .improbe = ferry_improbe,
-    .imrecv = ferry_imrecv,
-};
-
 MPID_nem_netmod_funcs_t MPIDI_nem_ferry_funcs = {
     .init = init,
     .finalize = finalize,
-    .poll = ferry_progress,
+    .poll = poll_ferry,
     .get_business_card = get_business_card,
-    .connect_to_root = ferry_connect_to_root,
-    .vc_init = ferry_vc_init,
-    .vc_destroy = ferry_vc_destroy,
-    .vc_terminate = ferry_vc_terminate,
+    .connect_to_root = connect_to_root,
+    .vc_init = vc_init,
+    .vc_destroy = vc_destroy,
+    .vc_terminate = vc_terminate,
     .anysource_iprobe = any_iprobe,
     .anysource_improbe = any_improbe,
     .get_ordering = get_ordering,

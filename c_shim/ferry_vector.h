@@ -1,8 +1,7 @@
 /* Copies the commonest derived datatype, equal blocks of a basic type at equal distances, without the dataloop
  * engine: that would wait for every block to come from memory. */
 
-#ifndef FERRY_VECTOR_H_INCLUDED
-#define FERRY_VECTOR_H_INCLUDED
+#pragma once
 
 #include "dataloop_internal.h"
 
@@ -51,7 +50,7 @@ FERRY_INLINE void copy_blocks(uintptr_t block, MPI_Aint stride, size_t len, MPI_
 /* Moves the whole elements from the cursor up to the end, and returns the new offset. */
 FERRY_INLINE MPI_Aint copy_vector(MPIR_Request * request, MPI_Aint end, char *stream, bool is_packing)
 {
-    const ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    const ferry_cursor_t *cursor = &our_request(request)->cursor;
     const MPII_Dataloop *loop = cursor->vector;
     MPI_Aint blocks = loop->loop_params.v_t.count, stride = loop->loop_params.v_t.stride;
     MPI_Aint block_len = loop->loop_params.v_t.blocksize * loop->el_size, offset = cursor->offset, extent;
@@ -68,5 +67,3 @@ FERRY_INLINE MPI_Aint copy_vector(MPIR_Request * request, MPI_Aint end, char *st
     }
     return offset;
 }
-
-#endif

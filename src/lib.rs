@@ -20,9 +20,10 @@ pub mod config;
 pub mod engine;
 #[allow(unsafe_code)]
 pub mod ffi;
-mod helper;
 #[allow(unsafe_code)]
 pub mod memory;
+#[allow(unsafe_code)]
+pub mod process;
 pub mod report;
 pub mod stats;
 #[allow(unsafe_code)]

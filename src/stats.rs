@@ -71,6 +71,32 @@ stats! {
     pinned_bytes: LEVEL,
     /// Pool memory on huge pages.
     huge_page_bytes: LEVEL,
+    /// The most receives that have been posted and unmatched at once.
+    posted_peak: LEVEL,
+    /// The most messages that have waited for their receives at once.
+    unexpected_peak: LEVEL,
+    /// Messages that came before their receive.
+    unexpected_total: COUNTER,
+    /// Connections that have been opened over TCP.
+    tcp_connections_total: COUNTER,
+    /// Connections that have been opened over verbs.
+    verbs_connections_total: COUNTER,
+    /// The most memory that has been registered at once.
+    pinned_peak: LEVEL,
+}
+
+impl Stats {
+    #[inline(always)]
+    pub fn count_posted(&mut self) {
+        self.posted_depth += 1;
+        self.posted_peak = self.posted_peak.max(self.posted_depth);
+    }
+
+    pub fn count_unexpected(&mut self) {
+        self.unexpected_total += 1;
+        self.unexpected_depth += 1;
+        self.unexpected_peak = self.unexpected_peak.max(self.unexpected_depth);
+    }
 }
 
 impl std::fmt::Display for Stats {

@@ -76,7 +76,7 @@ impl Job {
             for (rank, engine) in self.ranks.iter_mut().enumerate() {
                 engine.poll();
                 while let Some(event) = engine.next_event() {
-                    if let Event::Lost { endpoint, cause } = event {
+                    if let Event::Lost { endpoint, cause } | Event::Absent { endpoint, cause } = event {
                         self.losses.push((rank, endpoint.0, cause.into()));
                     }
                 }

@@ -86,6 +86,10 @@ impl Transport for Script {
         true
     }
 
+    fn output(&self, _: PeerId) -> std::ops::Range<u64> {
+        0..0
+    }
+
     fn drain(&mut self, _: PeerId) -> bool {
         true
     }

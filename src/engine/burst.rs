@@ -1,15 +1,16 @@
 //! Tells a burst of small sends, which gains from sharing a packet, from a lone one, which must leave at once.
 
-/// How much a sender minds a short wait. Each is the number of sends in a burst that leave one by one.
+/// How much a sender minds a short wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// Never held.
-    Now = 0x7fff_ffff,
-    /// The caller will not poll afterwards, so what is held waits for a timer.
-    Blocking = 8,
+    /// Never held: the caller may never poll again.
+    Now,
     /// The caller waits on a request, and that sends what is held.
-    Nonblocking = 3,
+    Nonblocking,
 }
+
+/// How many sends of a burst leave one by one.
+const LEADERS: u64 = 3;
 
 /// A burst is a run of sends to one peer, with no poll between them, that come faster than they can leave
 /// one by one. That test needs no constant, so it suits any clock, processor and network.
@@ -25,11 +26,11 @@ pub struct Burst {
 impl Burst {
     /// Counts a send, and says whether to hold it. If not, flush it and call [`Self::flushed`].
     #[inline]
-    pub fn holds(&mut self, urgency: Urgency, poll: u64, now: u64) -> bool {
+    pub fn holds(&mut self, poll: u64, now: u64) -> bool {
         let continues = poll == self.poll && now.wrapping_sub(self.last_send) / 2 < self.flush_cost;
         self.length = if continues { self.length + 1 } else { 1 };
         (self.poll, self.last_send) = (poll, now);
-        self.length > urgency as u64
+        self.length > LEADERS
     }
 
     /// The time until now went on a held send, and is no gap.

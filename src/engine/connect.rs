@@ -36,6 +36,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.add_to_backlog(id);
     }
 
+    pub(super) fn absent(&mut self, id: PeerId, cause: Box<str>) {
+        self.events.extend(self.peers[id.index()].endpoint.map(|endpoint| Event::Absent { endpoint, cause }));
+    }
+
     /// Sends what is queued, and then reports [`Event::Closed`]. Both ends must have agreed to close.
     pub fn close(&mut self, id: PeerId, keeps_connection: bool) {
         let peer = &mut self.peers[id.index()];
@@ -87,6 +91,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             for (pattern, request) in
                 queues.extract_receives(|_, request| self.host.depends_on(request, endpoint))
             {
+                self.stats.posted_depth -= 1;
                 if pattern.source() == ANY {
                     self.host.claim(request);
                 }
@@ -118,6 +123,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             Event::Opened { endpoint }
             | Event::Closed { endpoint }
             | Event::Lost { endpoint, .. }
+            | Event::Absent { endpoint, .. }
             | Event::Packet { endpoint, .. } => Some(*endpoint) != forgotten,
             _ => true,
         });

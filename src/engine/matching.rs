@@ -198,9 +198,12 @@ impl Queues {
             .collect()
     }
 
-    /// Receives posted, and messages waiting.
-    pub fn depths(&self) -> (usize, usize) {
-        (self.posted.len(), self.unexpected.len())
+    pub fn receives(&self) -> impl Iterator<Item = Request> {
+        self.posted.places().map(|place| self.posted.get(place).1.1.request)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.posted.oldest().is_none() && !self.has_messages()
     }
 }
 
@@ -238,7 +241,7 @@ impl Contexts {
         queues.communicators = queues.communicators.saturating_sub(1);
         if queues.communicators == 0 {
             queues.spared_tags = None;
-            if queues.depths() == (0, 0) {
+            if queues.is_empty() {
                 self.0[usize::from(context)] = None;
             }
         }

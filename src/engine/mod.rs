@@ -131,7 +131,14 @@ pub enum Event {
         endpoint: Endpoint,
         cause: Box<str>,
     },
-    Fault(Box<str>),
+    /// The first call to a process has found it gone. It may merely have finalized, so nothing has failed yet: sends
+    /// to it wait, and can be cancelled, until the host calls [`Engine::fail`] or [`Engine::forget`].
+    Absent {
+        endpoint: Endpoint,
+        cause: Box<str>,
+    },
+    /// No process can connect to this one any more.
+    Deaf(Box<str>),
 }
 
 pub struct Engine<T, H> {
@@ -146,6 +153,7 @@ pub struct Engine<T, H> {
     probed: Slab<(Key, Message)>,
 
     outgoing: Store<Outgoing>,
+    departures: Store<(u64, Request)>,
     /// Peers with something to send, or a close to finish.
     backlog: Vec<PeerId>,
     /// Sends that wait to hear from their receiver. They hold nothing that is limited.
@@ -175,6 +183,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             contexts: Contexts::default(),
             probed: Slab::new(),
             outgoing: Store::default(),
+            departures: Store::default(),
             backlog: Vec::new(),
             awaiting: FxHashMap::default(),
             cancels: FxHashMap::default(),
@@ -223,8 +232,9 @@ impl<T: Transport, H: Host> Engine<T, H> {
             Signal::Knock(knock, caller) => return self.answer(knock, &caller),
             Signal::Opened(peer) => return self.opened(peer),
             Signal::Lost(peer, cause) => return self.lose(peer, cause),
-            Signal::Fault(cause) => return self.events.push_back(Event::Fault(cause)),
-            Signal::Written { peer, id } => return self.window_sent(peer, id),
+            Signal::Absent(peer, cause) => return self.absent(peer, cause),
+            Signal::Deaf(cause) => return self.events.push_back(Event::Deaf(cause)),
+            Signal::Written { peer, id } => return self.window_sent(peer, id, false),
             Signal::Landed { peer, slot } => (peer, self.landed(peer, slot)),
         };
         if let Err(bad) = outcome {
@@ -273,10 +283,6 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     pub fn stats(&self) -> Stats {
         let mut stats = self.stats;
-        for (posted, unexpected) in self.contexts.iter().map(|queues| queues.depths()) {
-            stats.posted_depth += posted as u64;
-            stats.unexpected_depth += unexpected as u64;
-        }
         self.transport.add_stats(&mut stats);
         stats
     }
@@ -289,15 +295,19 @@ impl<T: Transport, H: Host> Engine<T, H> {
             return Err("the request pool and its holders disagree");
         } else if self.transfers.active() > self.transfers.capacity() {
             return Err("the request pool has grown");
-        } else if peers().any(|peer| peer.has_output() && !peer.is_backlogged) {
+        } else if peers().any(|peer| (peer.has_output() || !peer.departing.is_empty()) && !peer.is_backlogged)
+        {
             return Err("a peer has output that nothing will send");
         } else if peers().any(|peer| !peer.waiting.is_empty()) && self.transfers.active() == 0 {
             return Err("a receive waits for an empty request pool");
         }
         let in_motion =
             peers().map(|peer| usize::from(peer.sending.is_some()) + usize::from(peer.payload.is_some()));
-        let waiting =
-            self.outgoing.len() + self.awaiting.len() + self.cancels.len() + self.transfers.waiting();
+        let waiting = self.outgoing.len()
+            + self.departures.len()
+            + self.awaiting.len()
+            + self.cancels.len()
+            + self.transfers.waiting();
         Ok(in_motion.sum::<usize>() + waiting + self.transfers.active())
     }
 

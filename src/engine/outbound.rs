@@ -149,7 +149,19 @@ impl<T: Transport, H: Host> Engine<T, H> {
         }
         let Some(is_appended) = self.append_output(id, has_host) else { return false };
         let is_live = self.peers[id.index()].state == State::Live;
-        self.transport.flush(id) && is_appended && (is_live || has_host && self.finish_close(id))
+        let is_flushed = self.transport.flush(id);
+        self.complete_departed(id);
+        is_flushed && is_appended && (is_live || has_host && self.finish_close(id))
+    }
+
+    fn complete_departed(&mut self, id: PeerId) {
+        let departing = &mut self.peers[id.index()].departing;
+        while let Some(&(end, request)) = self.departures.front(departing)
+            && end <= self.transport.output(id).start
+        {
+            self.departures.pop(departing);
+            self.events.push_back(Event::Sent { request, is_ok: true });
+        }
     }
 
     /// Appends as much as the transport takes, and says whether that was everything. `None` unless it is open.
@@ -223,7 +235,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             self.was_busy = true;
         }
         match peer.sending.take().expect("borrowed above").then {
-            Then::Complete(request) => self.events.push_back(Event::Sent { request, is_ok: true }),
+            Then::Complete(request) => self.await_departure(to, request),
             Then::CompletePacket(request) => {
                 self.events.extend(request.map(|request| Event::PacketSent { request, is_ok: true }));
             }
@@ -231,7 +243,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 let rest = Buffer::scattered(0);
                 self.awaiting.insert((to, id), Awaiting { request, rest, step: Step::Unanswered });
             }
-            Then::ContinueWindow { id, rest, .. } if rest.is_empty() => self.window_sent(to, id),
+            Then::ContinueWindow { id, rest, .. } if rest.is_empty() => self.window_sent(to, id, true),
             Then::ContinueWindow { id, slot, rest: data, request } => {
                 self.enqueue(to, Outgoing::Window { id, slot, data, request });
             }
@@ -264,9 +276,15 @@ impl<T: Transport, H: Host> Engine<T, H> {
         }
     }
 
-    pub(super) fn window_sent(&mut self, to: PeerId, id: u32) {
+    /// A streamed window has only been appended, and a written one has arrived.
+    pub(super) fn window_sent(&mut self, to: PeerId, id: u32, is_streamed: bool) {
         let Some(send) = self.awaiting.get_mut(&(to, id)) else { return };
         match std::mem::replace(&mut send.step, Step::BetweenWindows) {
+            Step::Moving { is_last: true, .. } if is_streamed => {
+                let request = send.request;
+                self.awaiting.remove(&(to, id));
+                self.await_departure(to, request);
+            }
             Step::Moving { is_last: true, .. } => self.complete_send(to, id),
             Step::Moving { next: Some(grant), .. } => self.send_window(to, id, grant),
             _ => {}
@@ -305,6 +323,9 @@ impl<T: Transport, H: Host> Engine<T, H> {
     pub(super) fn fail_sends(&mut self, id: PeerId) {
         let peer = &mut self.peers[id.index()];
         while self.outgoing.pop(&mut peer.replies).is_some() {}
+        while let Some((_, request)) = self.departures.pop(&mut peer.departing) {
+            self.events.push_back(Event::Sent { request, is_ok: false });
+        }
         self.events.extend(peer.sending.take().and_then(|sending| match sending.then {
             Then::Complete(request) | Then::AwaitMatch { request, .. } => {
                 Some(Event::Sent { request, is_ok: false })

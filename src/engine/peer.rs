@@ -34,6 +34,8 @@ pub struct Peer {
     /// Messages and packets, in the order that they were started.
     pub outbox: Fifo,
     pub sending: Option<Sending>,
+    /// Sends that are wholly in the stream, and end when it has left this process up to their position.
+    pub departing: Fifo,
     pub is_backlogged: bool,
 
     /// The start of a header that arrived in pieces.
@@ -59,6 +61,7 @@ impl Peer {
             replies: Fifo::default(),
             outbox: Fifo::default(),
             sending: None,
+            departing: Fifo::default(),
             is_backlogged: false,
             header: [0; HEADER_LEN],
             header_len: 0,

@@ -43,10 +43,6 @@ fn hash(key: u64) -> u64 {
 }
 
 impl<T> Queue<T> {
-    pub fn len(&self) -> usize {
-        self.nodes.len()
-    }
-
     #[inline(always)]
     pub fn push(&mut self, key: u64, value: T) {
         if self.nodes.len() == self.nodes.capacity() {

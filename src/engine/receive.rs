@@ -38,8 +38,12 @@ impl<T: Transport, H: Host> Engine<T, H> {
     #[inline(always)]
     pub fn try_post(&mut self, pattern: Envelope, receive: Receive) -> bool {
         let key = self.key(pattern);
-        let queues = self.contexts.find(pattern.context).filter(|queues| !queues.has_messages());
-        queues.map(|queues| queues.post(key, receive)).is_some()
+        let Some(queues) = self.contexts.find(pattern.context).filter(|queues| !queues.has_messages()) else {
+            return false;
+        };
+        queues.post(key, receive);
+        self.stats.count_posted();
+        true
     }
 
     /// Posts a receive. It has finished, and gets no event, if this returns its status.
@@ -48,19 +52,27 @@ impl<T: Transport, H: Host> Engine<T, H> {
         let queues = self.contexts.get(pattern.context);
         let Some(place) = queues.find_message(key) else {
             queues.post(key, receive);
+            self.stats.count_posted();
             return None;
         };
         if pattern.source == ANY {
             self.host.claim(receive.request);
         }
         let (key, message) = queues.take_message(place);
+        self.stats.unexpected_depth -= 1;
         self.deliver_now(key, message, receive)
     }
 
     /// Takes back a receive that has not been matched. It gets no event if this succeeds.
     pub fn cancel_receive(&mut self, pattern: Envelope, request: Request) -> bool {
         let key = self.key(pattern);
-        self.contexts.get(pattern.context).withdraw_receive(key, request)
+        let is_withdrawn = self.contexts.get(pattern.context).withdraw_receive(key, request);
+        self.stats.posted_depth -= u64::from(is_withdrawn);
+        is_withdrawn
+    }
+
+    pub fn posted_receives(&self) -> impl Iterator<Item = Request> {
+        self.contexts.iter().flat_map(|queues| queues.receives())
     }
 
     pub fn probe(&mut self, pattern: Envelope) -> Option<Status> {
@@ -77,6 +89,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         let queues = self.contexts.get(pattern.context);
         let place = queues.find_message(key)?;
         let (key, message) = queues.take_message(place);
+        self.stats.unexpected_depth -= 1;
         let status = message.status(key);
         Some((self.probed.insert((key, message)), status))
     }
@@ -129,6 +142,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
     pub(super) fn take_receive(&mut self, envelope: Envelope) -> Option<Receive> {
         let key = self.key(envelope);
         let (pattern, receive) = self.contexts.get(envelope.context).take_receive(key)?;
+        self.stats.posted_depth -= 1;
         if pattern.source() == ANY {
             self.host.claim(receive.request);
         }
@@ -151,6 +165,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         }
         self.peers[message.peer.index()].debts += usize::from(message.body.needs_answer());
         queues.keep(key, message);
+        self.stats.count_unexpected();
     }
 
     /// The receiver's half of [`Self::cancel_send`].
@@ -158,6 +173,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         let key = self.key(envelope);
         let queues = self.contexts.get(envelope.context);
         let message = queues.find_sent(key, peer, id).map(|place| queues.take_message(place).1);
+        self.stats.unexpected_depth -= u64::from(message.is_some());
         self.reply(peer, Frame::CancelAnswer { id, is_cancelled: message.is_some() });
         if message.is_some_and(|message| message.body.needs_answer()) {
             self.settle_debt(peer);
@@ -174,9 +190,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
             if pattern.source() == ANY {
                 self.host.claim(request);
             }
+            self.stats.posted_depth -= 1;
             self.events.push_back(Event::Revoked { request });
         }
         for message in queues.extract_messages(is_doomed) {
+            self.stats.unexpected_depth -= 1;
             self.acknowledge(&message);
             if message.body.needs_answer() {
                 self.settle_debt(message.peer);

@@ -12,7 +12,7 @@ use crate::transport::{PeerId, Transport};
 pub struct Copied {
     /// Names the message to [`Engine::cancel_send`].
     pub id: u32,
-    /// It leaves with the next poll, or from the background.
+    /// It has yet to leave, as it is merged or found no room: see [`Engine::await_departure`].
     pub is_held: bool,
 }
 
@@ -73,20 +73,29 @@ impl<T: Transport, H: Host> Engine<T, H> {
             copy_small(room.split_off_mut(..part.len())?, part);
         }
 
-        let is_held = peer.burst.holds(urgency, self.polls, self.transport.ticks());
-        if is_held {
+        let may_merge = self.merges && urgency == Urgency::Nonblocking;
+        if may_merge && peer.burst.holds(self.polls, self.transport.ticks()) {
             self.stats.merged_messages += 1;
         } else if self.transport.flush(to) {
-            if self.merges {
+            if may_merge {
                 peer.burst.flushed(self.transport.ticks());
             }
-            return Some(Copied { id, is_held });
+            return Some(Copied { id, is_held: false });
         }
         self.is_stirred = true;
         if !peer.is_backlogged {
             self.add_to_backlog(to);
         }
-        Some(Copied { id, is_held })
+        Some(Copied { id, is_held: true })
+    }
+
+    /// Reports [`Event::Sent`] once all that has been copied for a peer so far has left this process.
+    pub fn await_departure(&mut self, to: PeerId, request: Request) {
+        if self.peers[to.index()].is_over() {
+            return self.events.push_back(Event::Sent { request, is_ok: false });
+        }
+        self.departures.push(&mut self.peers[to.index()].departing, (self.transport.output(to).end, request));
+        self.add_to_backlog(to);
     }
 
     /// Starts any send, and returns its id for [`Self::cancel_send`]. In a burst, its end may wait for the next poll.
@@ -102,7 +111,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         // Ids wrap, and a send can wait through any number of later ones.
         let id = std::iter::repeat_with(|| peer.take_id()).find(|&id| !self.awaiting.contains_key(&(to, id)));
         let id = id.expect("the search has no end");
-        let is_held = peer.burst.holds(Urgency::Nonblocking, self.polls, self.transport.ticks());
+        let is_held = peer.burst.holds(self.polls, self.transport.ticks());
         self.enqueue(to, Outgoing::Message(Send { envelope, id, data, request, is_sync }));
         if is_held {
             self.transport.cork(to);

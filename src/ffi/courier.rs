@@ -54,7 +54,7 @@ impl Runtime {
         } else if let Some(courier) = &self.courier.thread {
             return courier.thread().unpark();
         }
-        match crate::helper::spawn("ferry-courier", run) {
+        match crate::process::thread::spawn("ferry-courier", run) {
             Ok(courier) => self.courier.thread = Some(courier),
             Err(error) => {
                 log::warn!(
@@ -70,7 +70,7 @@ impl Runtime {
         let is_unattended =
             std::mem::replace(&mut self.courier.polls_seen, self.engine.polls()) == self.engine.polls();
         if is_unattended && self.engine.has_backlog() {
-            self.engine.send_in_background();
+            self.while_counters_stand_still(|it| it.engine.send_in_background());
         }
         let is_lively = std::mem::take(&mut self.courier.has_new_work);
         let period = if is_lively { QUICKEST } else { self.courier.period? * 2 };

@@ -10,6 +10,7 @@ use super::runtime::{self, Runtime};
 use super::{FERRY_NO_PEER, c_text, text, variables};
 use crate::card::Card;
 use crate::engine::{Endpoint, Engine};
+use crate::process::descriptor::sparing_standard_streams;
 use crate::report::{self, Notices};
 use crate::transport::tcp::address::Wishes;
 use crate::transport::{Caller, Network, PeerId, Place};
@@ -35,6 +36,8 @@ pub struct FerryOptions {
 pub struct FerryFlags {
     pub bulk_connect: bool,
     pub bulk_disconnect: bool,
+    /// In seconds.
+    pub link_timeout: u32,
 }
 
 static CARD: Mutex<Option<CString>> = Mutex::new(None);
@@ -58,7 +61,8 @@ pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFla
         |value: Option<String>| value.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
     let ports = (options.lowest_port, options.highest_port);
     let wishes = Wishes { interface: given(interface), host_name: given(host_name), ports };
-    match runtime::guarded(|| start(options, group.unwrap_or_default(), &wishes, flags)) {
+    let start = || start(options, group.unwrap_or_default(), &wishes, flags);
+    match runtime::guarded(|| sparing_standard_streams(start)) {
         Some(Ok(card)) => return runtime::lock(&CARD).insert(card).as_ptr(),
         Some(Err(error)) => _ = runtime::set_message(&error.to_string()),
         None => {}
@@ -82,7 +86,11 @@ fn start(
     let network = opened.inspect_err(|error| log::error!("{error}"))?;
     log::info!("{}", network.describe());
     let card = c_text(&network.card().to_string());
-    *flags = FerryFlags { bulk_connect: settings.bulk_connect, bulk_disconnect: settings.bulk_disconnect };
+    *flags = FerryFlags {
+        bulk_connect: settings.bulk_connect,
+        bulk_disconnect: settings.bulk_disconnect,
+        link_timeout: settings.link_timeout,
+    };
     let is_installed = runtime::install(Runtime {
         engine: Engine::new(network, options.host, &settings, options.ignored_tag_bits),
         courier: Courier::default(),
@@ -164,6 +172,17 @@ pub unsafe extern "C" fn ferry_fail(endpoint: *mut c_void, peer: u32, cause: *co
     let cause = unsafe { text(cause) }.unwrap_or_default();
     let peer = (peer != FERRY_NO_PEER).then_some(PeerId(peer));
     runtime::with(|it| it.engine.fail(Endpoint(endpoint.expose_provenance()), peer, cause.into())).is_some()
+}
+
+/// Tells the user that a peer has been lost, unless another rank of this node does.
+///
+/// # Safety
+/// `name` and `cause` must be C strings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_report_loss(name: *const c_char, cause: *const c_char) {
+    // SAFETY: the caller's promise.
+    let [name, cause] = [name, cause].map(|it| unsafe { text(it) }.unwrap_or_default());
+    runtime::with(|it| it.engine.transport().notices.peer_lost(&name, &cause));
 }
 
 /// The host will not name this peer again, and wants no more events about its endpoint.

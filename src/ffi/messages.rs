@@ -8,15 +8,13 @@ use super::{FerryBuffer, FerryEnvelope, FerryStatus};
 use crate::engine::{Copied, Receive, Request, Status, Urgency};
 use crate::transport::PeerId;
 
-/// How much a sender minds a short wait for company. The values are the engine's, so converting is free.
+/// How much a sender minds a short wait for company.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub enum FerryUrgency {
-    Now = 0x7fff_ffff,
-    /// The caller will not poll afterwards.
-    Blocking = 8,
+    Now,
     /// The caller keeps the request open until its next poll, if the message is held.
-    Nonblocking = 3,
+    Nonblocking,
 }
 
 #[repr(C)]
@@ -25,7 +23,7 @@ pub enum FerryCopy {
     /// Nothing was done: take the path with a request.
     Refused,
     Sent,
-    /// It leaves with the next poll, or within a few milliseconds.
+    /// It has been copied, and has yet to leave: see `ferry_has_backlog`.
     Held,
 }
 
@@ -52,7 +50,6 @@ fn try_copy(
 ) -> FerryCopied {
     let urgency = match urgency {
         FerryUrgency::Now => Urgency::Now,
-        FerryUrgency::Blocking => Urgency::Blocking,
         FerryUrgency::Nonblocking => Urgency::Nonblocking,
     };
     let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
@@ -68,6 +65,18 @@ fn try_copy(
         None => {}
     });
     result
+}
+
+/// Whether any held message has yet to leave, or any peer has other output waiting.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_has_backlog() -> bool {
+    runtime::with(|it| it.engine.has_backlog()) != Some(false)
+}
+
+/// Reports `Sent` for a held message once it has left.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_await_departure(peer: u32, owner: *mut c_void) -> bool {
+    start(|it| it.engine.await_departure(PeerId(peer), request(owner))).is_some()
 }
 
 /// Runs something that may leave output behind.
@@ -203,6 +212,16 @@ pub unsafe extern "C" fn ferry_receive(
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_receive(pattern: FerryEnvelope, owner: *mut c_void) -> bool {
     runtime::with(|it| it.engine.cancel_receive(pattern.into(), request(owner))) == Some(true)
+}
+
+/// Shows each posted receive to a function, which may not call ferry.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_visit_receives(visit: extern "C" fn(request: *mut c_void)) {
+    runtime::with(|it| {
+        it.engine
+            .posted_receives()
+            .for_each(|request| visit(std::ptr::with_exposed_provenance_mut(request.0)))
+    });
 }
 
 /// With a `handle` to fill in, it also sets the message aside for `ferry_receive_probed`.

@@ -31,8 +31,11 @@ pub enum FerryEventKind {
     Closed,
     /// `data` is the cause. It comes before the events of the requests that it fails.
     Lost,
-    /// `data` says what went wrong, with no one peer to blame.
-    Fault,
+    /// A first call has found its process gone, for the cause at `data`. What is queued for it waits, and can be
+    /// cancelled, until the host fails or forgets the peer.
+    Absent,
+    /// No process can connect to this one any more, for the cause at `data`.
+    Deaf,
     /// The round found nothing, and the host should yield the core: see [`FerryWait::HostYields`].
     Yield,
     /// Ferry has stopped for good.
@@ -134,13 +137,16 @@ fn take_event(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> Ferry
             (Kind::Packet, endpoint.0, false)
         }
         Event::Lost { endpoint, cause } => {
-            log::debug!("lost a peer: {cause}");
             out.data = runtime::set_message(&cause).cast();
             (Kind::Lost, endpoint.0, false)
         }
-        Event::Fault(cause) => {
+        Event::Absent { endpoint, cause } => {
             out.data = runtime::set_message(&cause).cast();
-            (Kind::Fault, 0, false)
+            (Kind::Absent, endpoint.0, false)
+        }
+        Event::Deaf(cause) => {
+            out.data = runtime::set_message(&cause).cast();
+            (Kind::Deaf, 0, false)
         }
     };
     out.subject = pointer(subject);

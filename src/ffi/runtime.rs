@@ -27,7 +27,7 @@ pub struct Runtime {
 const OFF: u8 = 0;
 const FREE: u8 = 1;
 const HELD: u8 = 2;
-/// Held by the courier, which soon lets go and takes no signals, so anyone may wait for it.
+/// Held by the courier, which takes no signals and is doing nothing that can block, so anyone may wait for it.
 const VISITED: u8 = 3;
 /// After a panic, for good: nothing runs on half-updated state.
 const BROKEN: u8 = 4;
@@ -73,8 +73,31 @@ fn wait_to_hold() -> bool {
 unsafe fn run_held<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
     // SAFETY: the caller holds the runtime, which was initialised before the state became `FREE`.
     let result = guarded(|| work(unsafe { (*RUNTIME.runtime.get()).assume_init_mut() }));
+    if result.is_none() {
+        // SAFETY: as above, and the work's borrow has ended.
+        halt(unsafe { (*RUNTIME.runtime.get()).assume_init_mut() });
+    }
     RUNTIME.state.store(if result.is_some() { FREE } else { BROKEN }, Ordering::Release);
     result
+}
+
+/// Every call is about to return an error, after which no device may write into a buffer and no peer should wait.
+#[cold]
+fn halt(runtime: &mut Runtime) {
+    log::error!("{}", lock(&MESSAGE).as_deref().unwrap_or_default().to_string_lossy());
+    if catch_unwind(AssertUnwindSafe(|| runtime.engine.transport().halt())).is_err() {
+        std::process::abort();
+    }
+}
+
+impl Runtime {
+    /// For the courier's work that may block, as on the allocator's lock, which a signal handler may have interrupted.
+    /// Readers take the counters as they were just before, instead of waiting.
+    pub(super) fn while_counters_stand_still(&mut self, work: impl FnOnce(&mut Self)) {
+        self.publish_counters();
+        RUNTIME.state.store(HELD, Ordering::Release);
+        work(self);
+    }
 }
 
 /// `None` if ferry is not running, or has panicked, now or before.

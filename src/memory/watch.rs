@@ -67,7 +67,7 @@ impl Watch {
         NOT_FOR_CHILDREN.store(descriptor as i32, Ordering::Relaxed);
         let mut watch = Self { shared: Arc::clone(&shared), reader: None };
         watch.control(IOCTL_API, [API, FEATURES, 0, 0])?;
-        watch.reader = Some(crate::helper::spawn("ferry-watch", move || shared.read_events())?);
+        watch.reader = Some(crate::process::thread::spawn("ferry-watch", move || shared.read_events())?);
         watch.prove()?;
         Ok(watch)
     }

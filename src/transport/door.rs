@@ -8,9 +8,10 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::handshake::{self, Hello, Mailbox, Reply};
-use super::poller::{Poller, READ, Source, Wire, with_descriptor};
+use super::poller::{Poller, READ, Source, Wire};
 use super::{Knock, Signal, clock};
 use crate::card::Secret;
+use crate::process::descriptor::Private;
 
 /// What a connection may cost before it has said who it is. A real peer that is dropped calls again.
 const MAX_STRANGERS: usize = 64;
@@ -38,7 +39,7 @@ pub struct Door {
 
 impl Door {
     pub fn new(listener: Socket, secret: Secret, poller: &Poller) -> io::Result<Self> {
-        let mut listener = Wire::new(listener);
+        let mut listener = Wire::new(Private::new(listener));
         poller.watch(&mut listener, Source::Listener, READ)?;
         Ok(Self { listener: Some(listener), secret, visitors: Slab::new() })
     }
@@ -46,8 +47,8 @@ impl Door {
     pub fn accept(&mut self, poller: &Poller, signals: &mut VecDeque<Signal>) {
         for _ in 0..MAX_STRANGERS {
             let Some(listener) = &self.listener else { return };
-            match with_descriptor(|| listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)) {
-                Ok((socket, _)) => self.greet(Wire::new(socket), poller, signals),
+            match Private::open(|| Ok(listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)) {
+                Ok(socket) => self.greet(Wire::new(socket), poller, signals),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 // The kernel reports a full table even when nobody is waiting.
                 Err(error) if is_shortage(&error) && !is_readable(&listener.socket) => return,
@@ -55,7 +56,7 @@ impl Door {
                     // Callers must hear that they will get no answer, and the poll must not spin on them.
                     poller.close(self.listener.take().expect("borrowed above"));
                     return signals
-                        .push_back(Signal::Fault(format!("cannot accept a connection: {error}").into()));
+                        .push_back(Signal::Deaf(format!("cannot accept a connection: {error}").into()));
                 }
                 Err(_) => {}
             }
@@ -154,6 +155,14 @@ impl Door {
         overdue.into_iter().for_each(|knock| self.dismiss(knock, None, poller, signals));
     }
 
+    pub fn close(&mut self) {
+        self.visitors.clear();
+        // As in [`Poller::close`], no copy must keep the port answering.
+        if let Some(listener) = self.listener.take() {
+            let _ = listener.socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
     /// Whether a postponed visitor has used up its patience.
     pub fn is_overdue(&self, knock: Knock) -> bool {
         self.visitors[knock.0 as usize].deadline.is_some_and(|deadline| deadline < clock::coarse())
@@ -161,11 +170,8 @@ impl Door {
 }
 
 impl Drop for Door {
-    /// As in [`Poller::close`]: a forked child must not keep the port answering.
     fn drop(&mut self) {
-        if let Some(listener) = &self.listener {
-            let _ = listener.socket.shutdown(std::net::Shutdown::Both);
-        }
+        self.close();
     }
 }
 

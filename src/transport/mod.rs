@@ -10,6 +10,8 @@ mod setup;
 pub mod tcp;
 pub mod verbs;
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 pub use network::Network;
@@ -88,15 +90,18 @@ pub enum Signal {
     },
     /// The connection is gone, for this reason, and all that arrived on it has been read.
     Lost(PeerId, Box<str>),
-    /// Something went wrong that no single peer accounts for.
-    Fault(Box<str>),
+    /// A call has found that its callee no longer listens. The peer stays unconnected until it is released.
+    Absent(PeerId, Box<str>),
+    /// The listener has had to be closed.
+    Deaf(Box<str>),
 }
 
 impl Signal {
     pub fn peer(&self) -> Option<PeerId> {
         match *self {
-            Self::Knock(..) | Self::Fault(_) => None,
-            Self::Opened(peer) | Self::Readable(peer) | Self::Lost(peer, _) => Some(peer),
+            Self::Knock(..) | Self::Deaf(_) => None,
+            Self::Opened(peer) | Self::Readable(peer) => Some(peer),
+            Self::Lost(peer, _) | Self::Absent(peer, _) => Some(peer),
             Self::Landed { peer, .. } | Self::Written { peer, .. } => Some(peer),
         }
     }
@@ -133,6 +138,8 @@ pub trait Transport {
     fn cork(&mut self, _peer: PeerId) {}
     /// Sends what has been appended. False if some is left for another call.
     fn flush(&mut self, peer: PeerId) -> bool;
+    /// The part of the stream that has been appended and has not left this process, in any unit that only grows.
+    fn output(&self, peer: PeerId) -> Range<u64>;
     /// Like `flush`, but true only once a release would lose nothing.
     fn drain(&mut self, peer: PeerId) -> bool;
 

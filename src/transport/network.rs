@@ -46,6 +46,8 @@ pub struct Network {
 pub(super) struct Pace {
     pub tcp_links: u64,
     pub verbs_links: u64,
+    pub tcp_opened: u64,
+    pub verbs_opened: u64,
     blocked_links: usize,
     /// The socket that was read last, and how many times in a row.
     streak: Option<(PeerId, u32)>,
@@ -94,6 +96,13 @@ pub(super) fn find(links: &mut [Option<Link>], peer: PeerId) -> Option<&mut Link
 impl Network {
     pub(super) fn timeout(&self) -> Duration {
         Duration::from_secs(self.settings.link_timeout.into())
+    }
+
+    /// Ends every connection for good, trusting no bookkeeping and freeing no buffer.
+    pub fn halt(&mut self) {
+        self.verbs.iter_mut().for_each(|verbs| verbs.halt());
+        self.links.clear();
+        self.door.close();
     }
 
     /// Sleeps for this long at most, and less if a socket has news.
@@ -285,7 +294,10 @@ pub(super) fn describe_loss(error: &io::Error) -> String {
         _ if error.raw_os_error() == Some(libc::EFAULT) => {
             format!("{error}: check the message's buffer and count")
         }
-        _ => format!("{error}; it has probably died"),
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => {
+            format!("{error}; it has probably died")
+        }
+        _ => format!("the connection failed: {error}"),
     }
 }
 
@@ -434,6 +446,15 @@ impl Transport for Network {
         }
     }
 
+    fn output(&self, peer: PeerId) -> std::ops::Range<u64> {
+        match (self.links.get(peer.index()), &self.verbs) {
+            (Some(Some(Link { phase: Phase::Tcp(stream), .. })), _) => stream.output(),
+            (Some(Some(Link { phase: Phase::Verbs, .. })), Ok(verbs)) => verbs.output(peer),
+            // Nothing more leaves a link that is lost.
+            _ => 0..u64::MAX,
+        }
+    }
+
     fn drain(&mut self, peer: PeerId) -> bool {
         match self.verbs_of(peer) {
             Some((verbs, signals)) => verbs.drain(peer, signals),
@@ -464,6 +485,8 @@ impl Transport for Network {
     fn add_stats(&self, stats: &mut Stats) {
         stats.tcp_connections += self.pace.tcp_links;
         stats.verbs_connections += self.pace.verbs_links;
+        stats.tcp_connections_total += self.pace.tcp_opened;
+        stats.verbs_connections_total += self.pace.verbs_opened;
         stats.credit_stalls += self.streams.socket_stalls;
         stats.buffer_stalls += self.streams.buffer_stalls;
         stats.huge_page_bytes += self.streams.huge_bytes() as u64;

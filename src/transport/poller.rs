@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::Socket;
 
 use super::{Knock, PeerId};
+use crate::process::descriptor::{ParentOnly, Private};
 
 pub const READ: EpollFlags = EpollFlags::EPOLLIN;
 pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
@@ -46,25 +46,28 @@ impl Source {
 
 /// A socket, and what the poller watches it for.
 pub struct Wire {
-    pub socket: Socket,
+    pub socket: Private<Socket>,
     interest: EpollFlags,
 }
 
 impl Wire {
-    pub fn new(socket: Socket) -> Self {
+    pub fn new(socket: Private<Socket>) -> Self {
         Self { socket, interest: NOTHING }
     }
 }
 
 pub struct Poller {
+    _parent_only: ParentOnly,
     epoll: Epoll,
     events: Box<[EpollEvent]>,
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         Ok(Self {
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            _parent_only: ParentOnly::new(epoll.0.as_fd()),
+            epoll,
             events: [EpollEvent::empty(); 128].into(),
         })
     }
@@ -89,7 +92,7 @@ impl Poller {
         let _ = self.watch(wire, Source::Listener, NOTHING);
     }
 
-    /// Dropping is not enough: a forked child's copy would keep the socket open, and in the set.
+    /// Dropping is not enough: until a child of `vfork` or `clone` has called `exec`, its copy keeps the socket open, and in the set.
     pub fn close(&self, mut wire: Wire) {
         self.ignore(&mut wire);
         let _ = wire.socket.shutdown(Shutdown::Write);
@@ -113,22 +116,4 @@ impl Poller {
         let event = self.events[index];
         (Source::decode(event.data()), event.events() != WRITE, event.events().contains(WRITE))
     }
-}
-
-/// Opens a descriptor, raising the soft limit to the hard one if that is what it takes.
-pub fn with_descriptor<T>(open: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let is_full =
-        |result: &io::Result<T>| matches!(result, Err(error) if error.raw_os_error() == Some(libc::EMFILE));
-    let mut result = open();
-    if is_full(&result) {
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        if soft < hard && setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() {
-            result = open();
-        }
-        if is_full(&result) {
-            let text = format!("all {hard} descriptors are in use, and each peer needs one: raise ulimit -n");
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, text));
-        }
-    }
-    result
 }

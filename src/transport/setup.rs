@@ -251,6 +251,7 @@ impl Network {
         self.signals.push_back(Signal::Opened(peer));
         log::debug!("connected to {} over {}", setup.whom, if outcome.is_ok() { "verbs" } else { "TCP" });
         *if outcome.is_ok() { &mut self.pace.verbs_links } else { &mut self.pace.tcp_links } += 1;
+        *if outcome.is_ok() { &mut self.pace.verbs_opened } else { &mut self.pace.tcp_opened } += 1;
         match (&mut self.verbs, outcome) {
             (Ok(verbs), Ok(())) => verbs.activate(peer, &mut self.signals),
             (Ok(verbs), Err(why)) => {

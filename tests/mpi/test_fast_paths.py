@@ -6,7 +6,12 @@ from pytest import mark, param
 
 
 def test_performance_variables_follow_the_traffic(mpi):
-    mpi.run("programs/counters", "all")
+    result = mpi.run("programs/counters", "all")
+    # What has drained by the end still shows.
+    assert result.total(f"{mpi.transport}_connections") == result.total("unexpected_depth") == 0
+    assert result.total(f"{mpi.transport}_connections_total") == 2
+    assert result.total("unexpected_total") >= result.total("unexpected_peak") >= 14
+    assert (result.total("pinned_peak") > 34 << 20) == (mpi.transport == "verbs")
 
 
 def test_merging_and_rings_can_be_turned_off(mpi):

@@ -64,7 +64,7 @@ impl World {
     }
 
     fn urgency(&mut self) -> Urgency {
-        pick(&mut self.rng, &[Urgency::Now, Urgency::Blocking, Urgency::Nonblocking, Urgency::Nonblocking])
+        pick(&mut self.rng, &[Urgency::Now, Urgency::Nonblocking, Urgency::Nonblocking])
     }
 
     fn send_some(&mut self, rank: usize) -> Option<()> {
@@ -91,7 +91,12 @@ impl World {
         self.model.send(Message { envelope, to, payload, id, fate: Fate::Underway });
         if let Some(copied) = copied {
             self.tally.note(if copied.is_held { "held send" } else { "copied send" });
-            self.sent(rank, request, true);
+            if copied.is_held {
+                self.ranks[rank].transport().settle();
+                self.ranks[rank].await_departure(peer, request);
+            } else {
+                self.sent(rank, request, true);
+            }
         }
     }
 

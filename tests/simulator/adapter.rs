@@ -229,6 +229,15 @@ impl Transport for Adapter {
         self.with_end(peer, |fabric, index| Some(fabric.flush(index))) == Some(true)
     }
 
+    fn output(&self, peer: PeerId) -> std::ops::Range<u64> {
+        let output = self.with_end(peer, |fabric, index| {
+            let unsettled = if self.writing == index { self.appended.len() } else { 0 };
+            let unsent = fabric.ends[index].output.unsent();
+            Some(unsent.start as u64..(unsent.end + unsettled) as u64)
+        });
+        output.unwrap_or(0..u64::MAX)
+    }
+
     fn drain(&mut self, peer: PeerId) -> bool {
         let is_idle = |fabric: &mut Fabric, index: usize| {
             Some(fabric.ends[index].output.flying.is_empty() && fabric.ends[index].writes.is_empty())

@@ -78,7 +78,7 @@ impl World {
                     self.forget(rank, other);
                 }
             }
-            Event::Fault(cause) => panic!("a fault: {cause}"),
+            Event::Absent { cause, .. } | Event::Deaf(cause) => panic!("a fault: {cause}"),
         }
     }
 

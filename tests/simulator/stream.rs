@@ -39,6 +39,10 @@ impl Stream {
         self.staged.len() + self.flying.len()
     }
 
+    pub fn unsent(&self) -> std::ops::Range<usize> {
+        self.bytes_written - self.staged.iter().map(Vec::len).sum::<usize>()..self.bytes_written
+    }
+
     pub fn credits_used(&self) -> usize {
         self.buffers_held() + self.arrived.len() + self.credits_owed
     }

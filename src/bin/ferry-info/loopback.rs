@@ -71,7 +71,9 @@ impl Pair {
                     Event::Opened { .. } => {}
                     Event::Sent { is_ok: true, .. } => is_sent = true,
                     Event::Received { status, .. } => received = Some(status),
-                    Event::Lost { cause, .. } | Event::Fault(cause) => return Err(cause.into()),
+                    Event::Lost { cause, .. } | Event::Absent { cause, .. } | Event::Deaf(cause) => {
+                        return Err(cause.into());
+                    }
                     other => return Err(format!("unexpected {other:?}")),
                 }
             }

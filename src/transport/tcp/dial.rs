@@ -7,7 +7,7 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use crate::card::Card;
-use crate::transport::poller::with_descriptor;
+use crate::process::descriptor::Private;
 use crate::transport::{Caller, clock};
 
 /// A listener that is crowded with strangers may hang up on a real peer, though hardly this often.
@@ -33,7 +33,7 @@ impl Dial {
     }
 
     /// Starts the next attempt, or says why there is none left.
-    pub fn attempt(&mut self) -> Result<Socket, String> {
+    pub fn attempt(&mut self) -> Result<Private<Socket>, String> {
         while let Some(&ip) = self.addresses.first() {
             self.attempts += 1;
             self.attempt_began = clock::coarse();
@@ -83,9 +83,9 @@ impl Dial {
     }
 }
 
-fn connect(address: SocketAddr) -> io::Result<Socket> {
+fn connect(address: SocketAddr) -> io::Result<Private<Socket>> {
     let socket =
-        with_descriptor(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))?;
+        Private::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),

@@ -1,6 +1,7 @@
 //! Reading and writing open TCP connections, through buffers that all of them share.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::ops::Range;
 
 use socket2::Socket;
 
@@ -34,6 +35,8 @@ pub struct Stream {
     is_corked: bool,
     /// Set by a write; its owner clears it once everything has been acknowledged.
     pub has_written: bool,
+    /// How many bytes the kernel has taken.
+    sent: u64,
     /// The first error. Writes are dropped from then on, and reads report it when they run dry.
     error: Option<io::Error>,
 }
@@ -151,6 +154,7 @@ impl Streams {
             stream.error = Some(error).filter(|error| !is_transient(error));
             0
         });
+        stream.sent += sent as u64;
         stream.has_written = true;
         stream.is_blocked = sent < own.len() + more.len() && stream.error.is_none();
         self.socket_stalls += u64::from(stream.is_blocked);
@@ -181,6 +185,10 @@ impl Stream {
         let added = most.min(BUFFER_LEN - start);
         *len += added;
         Some((*slot, start, added))
+    }
+
+    pub fn output(&self) -> Range<u64> {
+        self.sent..self.sent + (self.unsent.len() + self.staged.map_or(0, |(_, len)| len)) as u64
     }
 
     pub fn has_failed(&self) -> bool {

@@ -134,6 +134,19 @@ impl Verbs {
         self.post(peer, signals)
     }
 
+    pub fn output(&self, peer: PeerId) -> std::ops::Range<u64> {
+        self.channels[peer.index()].as_ref().map_or(0..0, |channel| channel.sender.output())
+    }
+
+    /// Destroys every queue pair, so that no device touches the program's memory again.
+    pub fn halt(&mut self) {
+        self.channels.clear();
+    }
+
+    fn note_pinned(&mut self) {
+        self.pinned_peak = self.pinned_peak.max(self.pinned_bytes());
+    }
+
     pub fn drain(&mut self, peer: PeerId, signals: &mut VecDeque<Signal>) -> bool {
         let is_drained = self.flush(peer, signals) && self.channel(peer).sender.drain();
         self.post(peer, signals) && is_drained
@@ -159,7 +172,9 @@ impl Verbs {
 
     fn lease(&mut self, address: usize, len: usize, access: Access) -> Result<Lease, Refusal> {
         let register = |bytes, access| self.domain.register(bytes, access).map_err(|error| error.source);
-        self.cache.acquire(address..address + len, access, register)
+        let lease = self.cache.acquire(address..address + len, access, register);
+        self.note_pinned();
+        lease
     }
 
     pub fn expose(&mut self, address: usize, len: usize) -> Result<Window, Refusal> {

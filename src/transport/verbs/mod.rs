@@ -56,6 +56,7 @@ pub struct Verbs {
     completions: Vec<Completion>,
     /// How many more chunks this round may take from rings, which a fast sender could refill for ever.
     ring_quota: usize,
+    pinned_peak: usize,
     inbox: Inbox,
     /// How each probe has ended, for the handshake to collect.
     pub probes: Vec<(PeerId, Result<(), String>)>,

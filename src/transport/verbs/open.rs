@@ -141,6 +141,7 @@ impl Verbs {
             crowded: Vec::new(),
             completions: Vec::with_capacity(POLL_BATCH),
             ring_quota: 0,
+            pinned_peak: 0,
             inbox: Inbox::Empty,
             probes: Vec::new(),
         })
@@ -155,14 +156,18 @@ impl Verbs {
         self.shared.pools.buffers.huge_bytes() > 0
     }
 
+    pub(super) fn pinned_bytes(&self) -> usize {
+        self.shared.pools.bytes() + self.rings.pinned_bytes() + self.cache.pinned_bytes
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.ring_writes += self.shared.ring_writes;
         stats.credit_stalls += self.shared.credit_stalls;
         stats.buffer_stalls += self.shared.buffer_stalls;
         stats.cache_hits += self.cache.hits;
         stats.cache_misses += self.cache.misses;
-        stats.pinned_bytes +=
-            (self.shared.pools.bytes() + self.rings.pinned_bytes() + self.cache.pinned_bytes) as u64;
+        stats.pinned_bytes += self.pinned_bytes() as u64;
+        stats.pinned_peak += self.pinned_peak.max(self.pinned_bytes()) as u64;
         stats.huge_page_bytes += self.shared.pools.buffers.huge_bytes() as u64;
     }
 

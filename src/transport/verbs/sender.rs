@@ -176,6 +176,10 @@ impl Sender {
         !self.sealed.is_empty() || !self.writes.is_empty() || self.owes_credit || self.owes_probe
     }
 
+    pub fn output(&self) -> std::ops::Range<u64> {
+        self.posted..self.posted + self.sealed.len() as u64 + u64::from(self.filling.is_some())
+    }
+
     /// Asks for a completion after the last request, and says whether all of them are done.
     pub fn drain(&mut self) -> bool {
         self.is_draining = true;

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use crate::memory::Access;
+use crate::process::descriptor::ParentOnly;
 
 /// A failed call, by name.
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +63,7 @@ pub fn describe_status(status: ibv_wc_status::Type) -> String {
 }
 
 /// An open device.
-pub struct Context(NonNull<ibv_context>);
+pub struct Context(NonNull<ibv_context>, Vec<ParentOnly>);
 
 // SAFETY: libibverbs objects are not tied to a thread, and lock what they share.
 unsafe impl Send for Context {}
@@ -91,7 +92,7 @@ pub fn devices() -> Vec<Device> {
             name: text(&(*device).name),
             sysfs: text(&(*device).ibdev_path).into(),
             is_infiniband_transport: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
-            context: created("ibv_open_device", ibv_open_device(device)).map(Context),
+            context: created("ibv_open_device", ibv_open_device(device)).map(|raw| Context::own(raw)),
         });
         let devices = devices.collect();
         ibv_free_device_list(list);
@@ -109,6 +110,16 @@ pub enum Alarm {
 }
 
 impl Context {
+    /// # Safety
+    /// The context must be open, and nothing else may close it.
+    unsafe fn own(raw: NonNull<ibv_context>) -> Self {
+        // SAFETY: an open context has both descriptors. A child that kept them would keep its parent's memory pinned.
+        let marks = unsafe {
+            [raw.as_ref().cmd_fd, raw.as_ref().async_fd].map(|it| ParentOnly::new(BorrowedFd::borrow_raw(it)))
+        };
+        Self(raw, marks.into())
+    }
+
     pub fn attributes(&self) -> Result<ibv_device_attr> {
         // SAFETY: the structure is plain data, and the call only fills it in.
         unsafe {
@@ -189,6 +200,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.1.clear();
         // SAFETY: everything made from the context has been destroyed, as it kept the context alive.
         unsafe { ibv_close_device(self.0.as_ptr()) };
     }

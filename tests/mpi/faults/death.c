@@ -1,40 +1,14 @@
 /* Rank 1 dies, or its link does. Rank 0 must get an error soon, and must still be able to finalize.
  * With `unnoticed` as the argument, rank 1 is killed where the launcher cannot see it, so that ferry
  * has to find out by itself. */
-#include "faults.h"
+#include "death.h"
 
-#include <signal.h>
-
-enum { VICTIM = 1, NEVER_SENT = 99, PATIENCE_SECONDS = 10 };
 #define HUGE_MESSAGE (64 * MiB)
-
-static bool unnoticed;
-static double start;
-
-static void die(void)
-{
-    if (unnoticed)
-        raise(SIGKILL);
-    _exit(0);
-}
 
 static void die_on_signal(int number)
 {
     (void) number;
     die();
-}
-
-/* Gives rank 0 the time to enter its operation. */
-static void die_soon(void)
-{
-    usleep(200000);
-    die();
-}
-
-static void start_clock(void)
-{
-    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    start = now();
 }
 
 static void connect_then_die(void)
@@ -43,18 +17,6 @@ static void connect_then_die(void)
     if (rank == VICTIM)
         die_soon();
     start_clock();
-}
-
-static void expect_failure(int error)
-{
-    char text[MPI_MAX_ERROR_STRING];
-    int length;
-    MPI_Error_string(error, text, &length);
-    CHECK_THAT(error_class(error) == MPIX_ERR_PROC_FAILED, "class %d: %s", error_class(error), text);
-    CHECK_THAT(now() - start < PATIENCE_SECONDS, "the error took %.1f s", now() - start);
-    for (char *end; (end = strchr(text, '\n'));)
-        *end = ' ';
-    printf("rank %d got: %s\n", rank, text);
 }
 
 static int receive_from(int source)
@@ -103,6 +65,102 @@ static void idle(void)
     CHECK_EQ(connections(), 0);
     expect_failure(receive_from(VICTIM));
     expect_failure(MPI_Ssend(buffer, LARGE, MPI_BYTE, VICTIM, 0, WORLD));
+}
+
+/* The victim's child outlives it, and holds copies of whatever a fork leaves open. */
+static void forked_child(void)
+{
+    swap_with(!rank, LARGE, WORLD);
+    if (rank == VICTIM && fork() == 0) {
+        for (double end = now() + 3 * PATIENCE_SECONDS; now() < end && !flag_is_set("finalized");)
+            usleep(10000);
+        _exit(0);
+    }
+    connect_then_die();
+    expect_failure(receive_from(VICTIM));
+}
+
+/* Sends that have returned, or have been waited for, arrive although their sender dies at once. */
+static void last_words(bool is_blocking)
+{
+    enum { COUNT = 100 };
+    int numbers[COUNT];
+    MPI_Request requests[COUNT];
+    swap_with(!rank, 8, WORLD);
+    start_clock();
+    for (int i = 0; i < COUNT; i++) {
+        numbers[i] = rank == VICTIM ? i : -1;
+        if (rank != VICTIM)
+            CHECK_EQ(MPI_Recv(&numbers[i], 1, MPI_INT, VICTIM, 0, WORLD, MPI_STATUS_IGNORE), MPI_SUCCESS);
+        else if (is_blocking)
+            MPI_Send(&numbers[i], 1, MPI_INT, 0, 0, WORLD);
+        else
+            MPI_Isend(&numbers[i], 1, MPI_INT, 0, 0, WORLD, &requests[i]);
+        CHECK_EQ(numbers[i], i);
+    }
+    for (int i = 0; rank == VICTIM && !is_blocking && i < COUNT; i++)
+        MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+    if (rank == VICTIM)
+        die();
+    expect_failure(receive_from(VICTIM));
+}
+
+static void last_sends(void) { last_words(true); }
+static void last_isends(void) { last_words(false); }
+
+/* The receiver is away until the victim's buffers are full and its timer has fired inside a send. */
+static void last_sends_to_a_full_connection(void)
+{
+    enum { BYTES = 3000 };
+    char message[BYTES];
+    int file;
+    SYSTEM(file = open("returned", O_RDWR | O_CREAT, 0644));
+    SYSTEM(ftruncate(file, PAGE));
+    volatile int *returned = (int *) map_pages(NULL, PAGE, MAP_SHARED, file);
+    swap_with(!rank, 8, WORLD);
+    if (rank == VICTIM) {
+        signal(SIGALRM, die_on_signal);
+        for (;; ++*returned) {
+            ualarm(300000, 0);
+            fill(message, BYTES, *returned);
+            MPI_Send(message, BYTES, MPI_BYTE, 0, 0, WORLD);
+        }
+    }
+    for (int before = -1; before != *returned; usleep(600000))
+        before = *returned;
+    start_clock();
+    int count = 0, error;
+    for (; !(error = MPI_Recv(message, BYTES, MPI_BYTE, VICTIM, 0, WORLD, MPI_STATUS_IGNORE)); count++)
+        VERIFY(message, BYTES, count);
+    CHECK_IS(count, >=, *returned);
+    expect_failure(error);
+}
+
+/* Only a send that can be cancelled waits a little for that. */
+static void isend_before_connecting(void)
+{
+    MPI_Request request;
+    if (rank == VICTIM)
+        die();
+    usleep(300000);
+    start_clock();
+    MPI_Issend(NULL, 0, MPI_BYTE, VICTIM, 0, WORLD, &request);
+    expect_failure(MPI_Wait(&request, MPI_STATUS_IGNORE));
+}
+
+/* All but ranks 0 and 2 die at once. */
+static void many(void)
+{
+    for (int peer = 0; peer < ranks; peer++)
+        if (peer != rank)
+            swap_with(peer, 8, WORLD);
+    if (rank != 0 && rank != 2)
+        die_soon();
+    start_clock();
+    for (int peer = 3; peer < ranks; peer++)
+        CHECK_EQ(error_class(receive_from(peer)), MPIX_ERR_PROC_FAILED);
+    expect_failure(receive_from(VICTIM));
+    swap_with(2 - rank, 8, WORLD);
 }
 
 static void wildcard_receive(void)
@@ -200,16 +258,6 @@ static void one_sided(void)
     expect_failure(error);
 }
 
-static void connect_all_then_die(void)
-{
-    for (int peer = 0; peer < ranks; peer++)
-        if (peer != rank)
-            swap_with(peer, 8, WORLD);
-    if (rank == VICTIM)
-        die_soon();
-    start_clock();
-}
-
 /* With three ranks: the two survivors go on talking. */
 static void bystander(void)
 {
@@ -247,32 +295,17 @@ static void broken_link(void)
     set_flag(rank == 0 ? "noticed0" : "noticed1");
 }
 
-/* The launcher watches this process, which outlives the real rank. */
-static void stand_in_for_child(void)
-{
-    pid_t child;
-    SYSTEM(child = fork());
-    if (child == 0)
-        return;
-    sleep_until("finalized");
-    _exit(0);
-}
-
 int main(int argc, char **argv)
 {
-    const char *launched_as = getenv("PMI_RANK");
-    unnoticed = argc > 2 && !strcmp(argv[2], "unnoticed");
-    if (unnoticed && launched_as && atoi(launched_as) == VICTIM)
-        stand_in_for_child();
+    prepare_victim(argc, argv);
     int status = RUN_SCENARIOS(argc, argv, SCENARIO(send_before_connecting), SCENARIO(send_while_connecting),
                                SCENARIO(receive_before_connecting), SCENARIO(idle),
                                SCENARIO(wildcard_receive), SCENARIO(probe), SCENARIO(wildcard_probe),
                                SCENARIO(receiver_in_mid_transfer), SCENARIO(sender_in_mid_transfer),
                                SCENARIO(streaming), SCENARIO(one_sided), SCENARIO(bystander),
-                               SCENARIO(notice_in_finalize), SCENARIO(broken_link));
-    if (rank >= 0) {
-        printf("rank %d finalized\n", rank);
-        set_flag("finalized");
-    }
-    return status;
+                               SCENARIO(notice_in_finalize), SCENARIO(broken_link), SCENARIO(forked_child),
+                               SCENARIO(last_sends), SCENARIO(last_isends),
+                               SCENARIO(last_sends_to_a_full_connection), SCENARIO(isend_before_connecting),
+                               SCENARIO(many));
+    return report_finalized(status);
 }

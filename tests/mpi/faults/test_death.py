@@ -1,12 +1,14 @@
 """A peer's death gives the survivors an error that names it. death.c checks its class and its delay."""
 
+import socket
+
 import pytest
 
 from .common import assert_survived
 
 
-def run_with_death(mpi, *arguments, **placement):
-    job = mpi.start("faults/death", *arguments, mpiexec=["-disable-auto-cleanup"], timeout=40, **placement)
+def run_with_death(mpi, *arguments, program="faults/death", **placement):
+    job = mpi.start(program, *arguments, mpiexec=["-disable-auto-cleanup"], timeout=40, **placement)
     result = job.wait(check=False)
     assert set(result.transports) == {mpi.transport}, result
     assert "FAILED" not in result.stderr, result
@@ -26,6 +28,11 @@ def run_with_death(mpi, *arguments, **placement):
         "sender_in_mid_transfer",
         "streaming",
         "one_sided",
+        "forked_child",
+        "last_sends",
+        "last_isends",
+        "last_sends_to_a_full_connection",
+        "isend_before_connecting",
     ],
 )
 def test_ferry_notices_a_killed_peer_by_itself(mpi, scenario):
@@ -41,6 +48,21 @@ def test_survivors_go_on_with_each_other(mpi):
     result = run_with_death(mpi, "bystander", ranks=3)
     for survivor in (0, 2):
         assert_survived(result, survivor)
+    [warning] = result.log("warn")
+    assert warning.startswith(f"lost rank 1 on {socket.gethostname()}: "), result
+
+
+@pytest.mark.tcp
+def test_many_losses_take_a_few_lines(mpi):
+    result = run_with_death(mpi, "many", ranks=14)
+    assert_survived(result)
+    # Four lines a minute, and the job may straddle two.
+    assert 4 <= len(result.log("warn")) <= 8 and "lost more peers" in result.stderr, result
+
+
+@pytest.mark.parametrize("scenario", ["unrelated_calls", "pending_operations", "held_lock", "exposure"])
+def test_a_window_fails_only_what_needs_the_dead(mpi, scenario):
+    assert_survived(run_with_death(mpi, scenario, "unnoticed", program="faults/window_death", ranks=3))
 
 
 # In two cliques, rank 3 shares memory with the victim, and ranks 0 and 2 with each other.

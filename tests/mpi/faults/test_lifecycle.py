@@ -36,6 +36,12 @@ def test_ragged_finalize_loses_nothing(mpi, runs):
         assert not result.log("warn") and not result.log("error"), result
 
 
+@pytest.mark.parametrize("scenario", ["cancelled_sends", "freed_receives", "freed_in_vain"])
+def test_a_peer_may_finalize_before_any_contact(mpi, scenario):
+    result = mpi.run("faults/early_finalize", scenario, ranks=3)
+    assert not result.log("warn") and not result.log("error"), result
+
+
 @pytest.mark.parametrize("rounds", [10, heavy(100)])
 def test_two_jobs_connect_and_disconnect_without_growth(mpi, rounds):
     options = {"ranks": 1, "preload": LEDGER}

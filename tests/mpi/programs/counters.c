@@ -114,6 +114,8 @@ static void queue_depths(void)
     MPI_Waitall(DEPTH, requests, (MPI_Status[DEPTH]) { 0 });
     CHECK_EQ(pvar("ferry_posted_depth"), 0);
     CHECK_EQ(pvar("ferry_unexpected_depth"), 0);
+    CHECK_IS(pvar("ferry_posted_peak"), >=, DEPTH);
+    CHECK_IS(pvar("ferry_unexpected_peak"), >=, DEPTH);
     quiet_barrier();
 }
 

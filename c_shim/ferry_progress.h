@@ -1,6 +1,11 @@
 /* Polls ferry and handles its events. Ferry is not running while they are handled, so any may call it. */
 
-#include "ferry_shim.h"
+#pragma once
+
+#include "ferry_loss.h"
+#include "ferry_packet.h"
+#include "ferry_recv.h"
+#include "ferry_send.h"
 
 #include <sched.h>
 
@@ -8,12 +13,11 @@
 #define SKIPS_WHILE_BUSY 1024
 #define SKIPS_WHILE_WAITING 32
 
-static bool has_peers;
+/* How many rounds of progress may go to reading a dead peer's last messages. */
+#define LAST_WORD_ROUNDS 64
 
-/* How many of the next blocking polls do nothing. */
-static int skips;
-
-MPIR_Request *ferry_held_sends, *ferry_held_packets;
+/* How many of the next blocking polls do nothing, if the rank then still has peers or none. */
+static int skips[2];
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
 static bool is_in_packet_handler;
@@ -32,58 +36,62 @@ static int cancel_answered(MPIR_Request * request, bool is_cancelled)
     return MPID_Request_complete(request);
 }
 
+/* After a panic every wait fails, so CH3 must not fill its receives later either. */
+static int fail_local_receives(void)
+{
+    for (int local = 0; local < MPID_nem_mem_region.num_local; local++)
+        MPIDI_CH3U_Complete_posted_with_error(&MPIDI_Process.my_pg->vct[MPID_nem_mem_region.local_procs[local]]);
+    return stop_error();
+}
+
 static inline int handle(FerryEventKind kind, const FerryEvent * event)
 {
     switch (kind) {
         case FERRY_EVENT_KIND_RECEIVED:
-            return ferry_received(event->subject, event->status);
+            return receive_ended(event->subject, event->status);
         case FERRY_EVENT_KIND_SENT:
-            return ferry_sent(event->subject, event->flag);
+            return send_ended(event->subject, event->flag);
         case FERRY_EVENT_KIND_PACKET:
             return handle_packet(event->subject, event->data, event->status.size);
         case FERRY_EVENT_KIND_PACKET_SENT:
-            return ferry_packet_sent(event->subject, event->flag);
+            return packet_ended(event->subject, event->flag);
         case FERRY_EVENT_KIND_RECEIVE_FAILED:
-            return ferry_receive_failed(event->subject, event->status.source);
+            return receive_failed(event->subject, event->status.source);
         case FERRY_EVENT_KIND_REVOKED:
-            return ferry_complete(event->subject, ferry_mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked"));
+            return complete_request(event->subject, mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked"));
         case FERRY_EVENT_KIND_CANCEL_ANSWERED:
             return cancel_answered(event->subject, event->flag);
         case FERRY_EVENT_KIND_OPENED:
-            return ferry_opened(event->subject);
+            return peer_opened(event->subject);
         case FERRY_EVENT_KIND_CLOSED:
-            return ferry_closed(event->subject);
+            return peer_closed(event->subject);
         case FERRY_EVENT_KIND_LOST:
-            return ferry_lost(event->subject, event->data);
-        case FERRY_EVENT_KIND_FAULT:
-            return ferry_mpi_error(MPI_ERR_OTHER, "%s", (const char *) event->data);
+            return peer_lost(event->subject, event->data);
+        case FERRY_EVENT_KIND_ABSENT:
+            return note_absence(event->subject, event->data);
+        case FERRY_EVENT_KIND_DEAF:
+            return lose_uncontacted(event->data);
         case FERRY_EVENT_KIND_STOPPED:
         case FERRY_EVENT_KIND_YIELD:
         case FERRY_EVENT_KIND_NONE:
             break;
     }
-    return ferry_stopped();
-}
-
-static MPIR_Request *take_held(MPIR_Request ** list)
-{
-    MPIR_Request *request = *list;
-    *list = ferry_request(request)->next_held;
-    return request;
+    return fail_local_receives();
 }
 
 static int complete_held(void)
 {
     int error = MPI_SUCCESS;
-    while (ferry_held_sends && !error)
-        error = MPID_Request_complete(take_held(&ferry_held_sends));
-    while (ferry_held_packets && !error)
-        error = ferry_packet_sent(take_held(&ferry_held_packets), true);
+    bool have_left = held_sends && !MPIDI_Failed_vc_count && !ferry_has_backlog();
+    while (held_sends && !error)
+        error = have_left ? MPID_Request_complete(take_held(&held_sends)) : await_departure(take_held(&held_sends));
+    while (held_packets && !error)
+        error = packet_ended(take_held(&held_packets), true);
     return error;
 }
 
 /* Nemesis looks into only one idle fastbox between two polls. */
-bool ferry_has_mail(void)
+static bool has_mail(void)
 {
     for (int local = 0; local < MPID_nem_mem_region.num_local; local++) {
         MPID_nem_fastbox_t *box = MPID_nem_mem_region.mailboxes.in[local];
@@ -108,12 +116,6 @@ static FerryWait wait_state(int is_blocking)
     return is_blocking && !has_work ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
-void ferry_set_has_peers(bool has_any)
-{
-    has_peers = has_any;
-    skips = 0;
-}
-
 static int skips_after(FerryWait wait, FerryEventKind first)
 {
     if (!has_peers)
@@ -122,17 +124,28 @@ static int skips_after(FerryWait wait, FerryEventKind first)
     return first != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
 }
 
-static int end_round(void)
+static int handle_all(FerryEventKind kind, FerryEvent * event)
 {
+    int error = MPI_SUCCESS;
+    while (kind != FERRY_EVENT_KIND_NONE && !(error = handle(kind, event)))
+        kind = ferry_next_event(event);
+    return error;
+}
+
+static int end_round(bool is_blocking)
+{
+    FerryEvent event;
     int error = complete_held();
-    return error ? error : ferry_finish_uncontacted();
+    if (!error && absences && settle_absences(is_blocking))
+        error = handle_all(ferry_next_event(&event), &event);
+    return error ? error : finish_uncontacted();
 }
 
 /* With MPICH's lock held, a yield would only let this rank's other threads find it taken. A blocking call lets go
  * of that lock between any two polls, so its callers are ready for this. Those of a non-blocking one are not. */
 static int end_round_and_yield(void)
 {
-    int error = end_round();
+    int error = end_round(true);
     MPID_THREAD_CS_EXIT(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
     sched_yield();
     MPID_THREAD_CS_ENTER(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
@@ -144,23 +157,33 @@ static __attribute__((noinline)) int run_round(int is_blocking)
     FerryEvent event;
     FerryWait wait = wait_state(is_blocking);
     FerryEventKind kind = ferry_poll(wait, &event);
-    skips = skips_after(wait, kind);
+    skips[has_peers] = skips_after(wait, kind);
     if (kind == FERRY_EVENT_KIND_YIELD)
         return end_round_and_yield();
-
-    for (; kind != FERRY_EVENT_KIND_NONE; kind = ferry_next_event(&event)) {
-        int error = handle(kind, &event);
-        if (error)
-            return error;
-    }
-    return end_round();
+    int error = handle_all(kind, &event);
+    return error ? error : end_round(is_blocking);
 }
 
-int ferry_progress(int is_blocking)
+static int poll_ferry(int is_blocking)
 {
-    if (is_blocking && skips > 0) {
-        skips--;
+    if (is_blocking && skips[has_peers] > 0) {
+        skips[has_peers]--;
         return MPI_SUCCESS;
     }
     return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);
+}
+
+static int vc_terminate(MPIDI_VC_t * vc)
+{
+    if (vc->state == MPIDI_VC_STATE_CLOSED) {
+        bool keeps_connection = flags.bulk_disconnect && vc->pg == MPIDI_Process.my_pg;
+        return ferry_close(our_vc(vc)->peer, keeps_connection) ? MPI_SUCCESS : stop_error();
+    }
+    /* The process manager's news can overtake what the process sent before it died. */
+    int error = MPI_SUCCESS;
+    for (int round = 0; round < LAST_WORD_ROUNDS && !error && our_vc(vc)->peer != FERRY_NO_PEER; round++)
+        error = poll_ferry(false);
+    if (!our_vc(vc)->loss && !ferry_fail(vc, our_vc(vc)->peer, "the process manager reports that it has died"))
+        return stop_error();
+    return error ? error : poll_ferry(false);
 }

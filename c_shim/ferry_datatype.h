@@ -1,6 +1,8 @@
 /* Packs and unpacks a derived datatype piece by piece, at any byte boundary and in bounded memory. */
 
-#include "ferry_shim.h"
+#pragma once
+
+#include "ferry_types.h"
 
 #if MPICH_DATATYPE_ENGINE == MPICH_DATATYPE_ENGINE_DATALOOP
 
@@ -33,7 +35,7 @@ static void describe(const MPIR_Request * request, ferry_cursor_t * cursor)
         MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory to describe a datatype");
 }
 
-void ferry_free_cursor(ferry_cursor_t * cursor)
+static void free_cursor(ferry_cursor_t * cursor)
 {
     if (cursor->segment && spare_count < MAX_SPARES)
         spares[spare_count++] = cursor->segment;
@@ -41,7 +43,7 @@ void ferry_free_cursor(ferry_cursor_t * cursor)
         MPIR_Segment_free(cursor->segment);
 }
 
-void ferry_free_spare_segments(void)
+static void free_spare_segments(void)
 {
     while (spare_count > 0)
         MPIR_Segment_free(spares[--spare_count]);
@@ -50,7 +52,7 @@ void ferry_free_spare_segments(void)
 /* Both move whole elements only, and return the new offset. */
 static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 {
-    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
     if (cursor->vector)
         return copy_vector(request, end, into, true);
     MPIR_Segment_pack(cursor->segment, cursor->offset, &end, into);
@@ -59,7 +61,7 @@ static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 
 static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *from)
 {
-    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
     if (cursor->vector)
         return copy_vector(request, end, (char *) from, false);
     MPIR_Segment_unpack(cursor->segment, cursor->offset, &end, from);
@@ -78,17 +80,17 @@ static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cur
 {
 }
 
-void ferry_free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
+static void free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
 {
 }
 
-void ferry_free_spare_segments(void)
+static void free_spare_segments(void)
 {
 }
 
 static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 {
-    MPI_Aint offset = ferry_request(request)->cursor.offset, moved = 0;
+    MPI_Aint offset = our_request(request)->cursor.offset, moved = 0;
     MPIR_Typerep_pack(request->dev.user_buf, request->dev.user_count, request->dev.datatype, offset, into,
                       end - offset, &moved TYPEREP_FLAGS);
     return offset + moved;
@@ -96,7 +98,7 @@ static MPI_Aint pack_up_to(MPIR_Request * request, MPI_Aint end, void *into)
 
 static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *from)
 {
-    MPI_Aint offset = ferry_request(request)->cursor.offset, moved = 0;
+    MPI_Aint offset = our_request(request)->cursor.offset, moved = 0;
     MPIR_Typerep_unpack(from, end - offset, request->dev.user_buf, request->dev.user_count, request->dev.datatype,
                         offset, &moved TYPEREP_FLAGS);
     return offset + moved;
@@ -104,18 +106,18 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 
 #endif
 
-FerryBuffer ferry_scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
+static FerryBuffer scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
 {
-    ferry_request(request)->is_scattered = true;
-    ferry_request(request)->cursor = (ferry_cursor_t) {.offset = offset,.end = end };
-    describe(request, &ferry_request(request)->cursor);
+    our_request(request)->is_scattered = true;
+    our_request(request)->cursor = (ferry_cursor_t) {.offset = offset,.end = end };
+    describe(request, &our_request(request)->cursor);
     return (FerryBuffer) { NULL, end - offset };
 }
 
 /* Moves the whole elements among the next len bytes, and returns how many bytes that was. */
 static size_t advance(MPIR_Request * request, void *stream, size_t len, bool is_packing)
 {
-    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
     MPI_Aint start = cursor->offset, end = MPL_MIN(start + (MPI_Aint) len, cursor->end);
     if (start < end)
         cursor->offset = is_packing ? pack_up_to(request, end, stream) : unpack_up_to(request, end, stream);
@@ -130,9 +132,9 @@ static size_t take_carry(ferry_cursor_t * cursor, char *into, size_t len)
     return taken;
 }
 
-void ferry_pack(void *request, void *stream, size_t len)
+static void pack(void *request, void *stream, size_t len)
 {
-    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
     char *into = stream;
     size_t done = take_carry(cursor, into, len);
     done += advance(request, into + done, len - done, true);
@@ -146,9 +148,9 @@ void ferry_pack(void *request, void *stream, size_t len)
 }
 
 /* Bytes that make no whole element stay in the carry, and the receive then ends in a type error. */
-void ferry_unpack(void *request, const void *stream, size_t len)
+static void unpack(void *request, const void *stream, size_t len)
 {
-    ferry_cursor_t *cursor = &ferry_request(request)->cursor;
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
     char *from = (char *) stream;
     size_t done = 0, carried = cursor->carry_end;
     if (carried) {

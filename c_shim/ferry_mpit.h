@@ -1,6 +1,8 @@
 /* Shows ferry's settings and counters through MPI_T. */
 
-#include "ferry_shim.h"
+#pragma once
+
+#include "ferry_types.h"
 
 #include <strings.h>
 
@@ -41,7 +43,7 @@ static void read_counter(void *address, void *object ATTRIBUTE((unused)), int co
     *(unsigned long long *) value = ferry_read_counter((char *) address - counters);
 }
 
-void MPID_nem_ferry_register_variables(void)
+FERRY_HOOK void MPID_nem_ferry_register_variables(void)
 {
     FerrySetting setting;
     FerryCounter counter;
@@ -70,7 +72,7 @@ static const char *stored_text(const char *name)
 }
 
 /* Hands ferry each value that has been changed through MPI_T. */
-void ferry_collect_settings(void)
+static void collect_settings(void)
 {
     FerrySetting setting;
     for (size_t index = 0; index < MAX_VARIABLES && ferry_setting(index, &setting); index++) {

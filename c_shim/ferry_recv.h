@@ -3,7 +3,10 @@
  * A receive that names a ferry peer is in ferry's queues alone. One from any source is in CH3's list as well,
  * and whichever side matches it takes it out of the other at once. */
 
-#include "ferry_shim.h"
+#pragma once
+
+#include "ferry_request.h"
+#include "ferry_peer.h"
 
 /* Point-to-point messages use a communicator's context id, and collectives the next one. */
 #define CONTEXTS_PER_COMM 2
@@ -16,7 +19,7 @@ static bool uses_ferry(MPIR_Comm * comm)
     if (!comm->dev.ch.netmod_priv) {
         comm->dev.ch.netmod_priv = &has_none;
         for (int rank = 0; rank < comm->remote_size; rank++)
-            if (ferry_vc_of(comm, rank)->comm_ops)
+            if (vc_of(comm, rank)->comm_ops)
                 comm->dev.ch.netmod_priv = &has_ferry_peers;
     }
     return comm->dev.ch.netmod_priv == &has_ferry_peers;
@@ -29,21 +32,21 @@ static void for_each_context(const MPIR_Comm * comm, void (*act)(uint16_t))
             act(comm->recvcontext_id + offset);
 }
 
-int ferry_comm_created(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
+static int comm_created(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 {
     comm->dev.ch.netmod_priv = NULL;
     for_each_context(comm, ferry_attach);
     return MPI_SUCCESS;
 }
 
-int ferry_comm_destroyed(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
+static int comm_destroyed(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 {
     for_each_context(comm, ferry_detach);
     return MPI_SUCCESS;
 }
 
 /* Agreement and shrinking must still work on a revoked communicator. */
-void MPID_nem_ferry_revoke(MPIR_Comm * comm)
+FERRY_HOOK void MPID_nem_ferry_revoke(MPIR_Comm * comm)
 {
     int32_t spared[] = { MPIR_AGREE_TAG, MPIR_AGREE_TAG | MPIR_TAG_COLL_BIT,
         MPIR_SHRINK_TAG, MPIR_SHRINK_TAG | MPIR_TAG_COLL_BIT
@@ -56,7 +59,7 @@ void MPID_nem_ferry_revoke(MPIR_Comm * comm)
 
 FERRY_INLINE FerryEnvelope pattern_of(const MPIR_Request * request)
 {
-    return ferry_envelope(request->dev.match.parts.rank, request->dev.match.parts.tag,
+    return make_pattern(request->dev.match.parts.rank, request->dev.match.parts.tag,
                           request->dev.match.parts.context_id);
 }
 
@@ -67,79 +70,79 @@ static void fill_status(MPI_Status * status, FerryStatus found)
     MPIR_STATUS_SET_COUNT(*status, found.size);
 }
 
-int ferry_received(MPIR_Request * request, FerryStatus status)
+static int receive_ended(MPIR_Request * request, FerryStatus status)
 {
-    ferry_request_t *own = ferry_request(request);
+    ferry_request_t *own = our_request(request);
     int error = MPI_SUCCESS;
     if (status.size > own->capacity) {
-        error = ferry_mpi_error(MPI_ERR_TRUNCATE, "a message of %zu bytes from rank %d with tag %d was truncated "
+        error = mpi_error(MPI_ERR_TRUNCATE, "a message of %zu bytes from rank %d with tag %d was truncated "
                                 "to fit a buffer of %zu", status.size, status.source, status.tag, own->capacity);
         status.size = own->capacity;
     } else if (own->is_scattered && (size_t) own->cursor.offset != status.size) {
-        error = ferry_mpi_error(MPI_ERR_TYPE, "a message of %zu bytes from rank %d ends inside an element of "
+        error = mpi_error(MPI_ERR_TYPE, "a message of %zu bytes from rank %d ends inside an element of "
                                 "the receive's datatype", status.size, status.source);
         status.size = own->cursor.offset;
     }
     fill_status(&request->status, status);
-    return ferry_complete(request, error);
+    return complete_request(request, error);
+}
+
+static bool has_member(const MPIR_Comm * comm, const MPIDI_VC_t * vc)
+{
+    for (int rank = 0; rank < comm->remote_size; rank++)
+        if (vc_of(comm, rank) == vc)
+            return true;
+    return false;
 }
 
 /* With fault tolerance on, MPICH has its own rules for wildcards. Without, one could wait for ever. */
 static bool depends_on(const MPIR_Comm * comm, int source, const MPIDI_VC_t * vc)
 {
-    return source == MPI_ANY_SOURCE ? !MPIR_CVAR_ENABLE_FT && ferry_comm_has(comm, vc) : ferry_vc_of(comm, source) == vc;
+    return source == MPI_ANY_SOURCE ? !MPIR_CVAR_ENABLE_FT && has_member(comm, vc) : vc_of(comm, source) == vc;
 }
 
-bool ferry_depends_on(void *subject, void *endpoint)
+static bool receive_depends_on(void *subject, void *endpoint)
 {
     MPIR_Request *request = subject;
     return depends_on(request->comm, request->dev.match.parts.rank, endpoint);
-}
-
-static bool is_lost(MPIDI_VC_t * vc)
-{
-    return vc->comm_ops && ferry_vc(vc)->loss;
 }
 
 /* The failed process that a receive or probe would wait for in vain, if there is one. */
 static MPIDI_VC_t *lost_source(const MPIR_Comm * comm, int source)
 {
     if (source != MPI_ANY_SOURCE)
-        return is_lost(ferry_vc_of(comm, source)) ? ferry_vc_of(comm, source) : NULL;
-    for (int rank = 0; rank < comm->remote_size && !MPIR_CVAR_ENABLE_FT; rank++)
-        if (is_lost(ferry_vc_of(comm, rank)))
-            return ferry_vc_of(comm, rank);
-    return NULL;
+        return is_lost(vc_of(comm, source)) ? vc_of(comm, source) : NULL;
+    return MPIR_CVAR_ENABLE_FT ? NULL : lost_member(comm);
 }
 
-int ferry_receive_failed(MPIR_Request * request, int source)
+static int receive_failed(MPIR_Request * request, int source)
 {
     MPIR_Comm *comm = request->comm;
-    bool is_named = source >= 0 && source < comm->remote_size && ferry_vc_of(comm, source)->comm_ops;
-    MPIDI_VC_t *vc = is_named ? ferry_vc_of(comm, source) : lost_source(comm, MPI_ANY_SOURCE);
+    bool is_named = source >= 0 && source < comm->remote_size && vc_of(comm, source)->comm_ops;
+    MPIDI_VC_t *vc = is_named ? vc_of(comm, source) : lost_source(comm, MPI_ANY_SOURCE);
     fill_status(&request->status, (FerryStatus) { is_named ? source : MPI_ANY_SOURCE, request->dev.match.parts.tag, 0 });
-    return ferry_complete(request, vc ? ferry_peer_error(vc, "receiving from") :
-                          ferry_mpi_error(MPIX_ERR_PROC_FAILED, "a receive failed, as its sender has"));
+    return complete_request(request, vc ? peer_error(vc, "receiving from") :
+                          mpi_error(MPIX_ERR_PROC_FAILED, "a receive failed, as its sender has"));
 }
 
 FERRY_INLINE FerryBuffer lend(MPIR_Request * request)
 {
-    FerryBuffer buffer = ferry_lend_buffer(request);
-    ferry_request(request)->capacity = buffer.len;
+    FerryBuffer buffer = lend_buffer(request);
+    our_request(request)->capacity = buffer.len;
     return buffer;
 }
 
 static int finish_posting(MPIR_Request * request, FerryFound found, const FerryStatus * status)
 {
     if (found == FERRY_FOUND_YES)
-        return ferry_received(request, *status);
+        return receive_ended(request, *status);
     int source = request->dev.match.parts.rank;
     bool is_stopped = found == FERRY_FOUND_STOPPED;
     if (!is_stopped && !(lost_source(request->comm, source) && ferry_cancel_receive(pattern_of(request), request)))
         return MPI_SUCCESS;
     if (source == MPI_ANY_SOURCE)
-        ferry_claim(request);
-    return is_stopped ? ferry_complete(request, ferry_stopped()) : ferry_receive_failed(request, source);
+        claim_wildcard(request);
+    return is_stopped ? complete_request(request, stop_error()) : receive_failed(request, source);
 }
 
 static __attribute__((noinline)) int post(MPIR_Request * request)
@@ -148,43 +151,44 @@ static __attribute__((noinline)) int post(MPIR_Request * request)
     return finish_posting(request, ferry_receive(pattern_of(request), lend(request), request, &status), &status);
 }
 
-int ferry_recv_posted(MPIDI_VC_t * vc, MPIR_Request * request)
+static int recv_posted(MPIDI_VC_t * vc, MPIR_Request * request)
 {
     FerryEnvelope pattern = { request->dev.match.parts.rank, request->dev.match.parts.tag, request->dev.match.parts.context_id };
-    bool is_plain = HANDLE_IS_BUILTIN(request->dev.datatype) && request->dev.user_buf && !ferry_vc(vc)->loss;
+    bool is_plain = HANDLE_IS_BUILTIN(request->dev.datatype) && request->dev.user_buf && !our_vc(vc)->loss;
     return is_plain && ferry_try_receive(pattern, lend(request), request) ? MPI_SUCCESS : post(request);
 }
 
-void ferry_wildcard_posted(MPIR_Request * request)
+static void wildcard_posted(MPIR_Request * request)
 {
-    ferry_request(request)->is_claimed = false;
+    our_request(request)->is_claimed = false;
     if (uses_ferry(request->comm))
         post(request);
 }
 
-void ferry_claim(void *request)
+static void claim_wildcard(void *request)
 {
-    ferry_request(request)->is_claimed = true;
+    our_request(request)->is_claimed = true;
     MPIDI_CH3U_Recvq_DP(request);
 }
 
-/* Always surrenders the receive: one that ferry has matched is no longer in CH3's list. */
-int ferry_wildcard_dequeued(MPIR_Request * request)
+/* Surrenders the receive: one that ferry has matched is no longer in CH3's list. After a panic it may have failed, and
+ * nothing must match it. */
+static int wildcard_dequeued(MPIR_Request * request)
 {
-    if (uses_ferry(request->comm) && !ferry_request(request)->is_claimed) {
+    if (uses_ferry(request->comm) && !our_request(request)->is_claimed) {
         ferry_cancel_receive(pattern_of(request), request);
-        ferry_return_buffer(request);
+        return_buffer(request);
     }
-    return 0;
+    return has_stopped;
 }
 
 /* The receive is not in CH3's list, so it is completed here, and CH3 is always told that it is too late. */
-int ferry_cancel_recv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+static int cancel_recv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
 {
     if (ferry_cancel_receive(pattern_of(request), request)) {
         MPIR_STATUS_SET_CANCEL_BIT(request->status, TRUE);
         MPIR_STATUS_SET_COUNT(request->status, 0);
-        ferry_complete(request, MPI_SUCCESS);
+        complete_request(request, MPI_SUCCESS);
     }
     return 1;
 }
@@ -192,7 +196,7 @@ int ferry_cancel_recv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * reques
 static int probe(int source, int tag, MPIR_Comm * comm, int context_offset, size_t *handle, int *flag,
                  FerryStatus * status)
 {
-    FerryEnvelope pattern = ferry_envelope(source, tag, comm->recvcontext_id + context_offset);
+    FerryEnvelope pattern = make_pattern(source, tag, comm->recvcontext_id + context_offset);
     FerryFound found = uses_ferry(comm) ? ferry_probe(pattern, handle, status) : FERRY_FOUND_NO;
     /* CH3 makes progress itself only for a wildcard. */
     if (found == FERRY_FOUND_NO && source != MPI_ANY_SOURCE) {
@@ -203,14 +207,14 @@ static int probe(int source, int tag, MPIR_Comm * comm, int context_offset, size
     }
     *flag = found == FERRY_FOUND_YES;
     if (found != FERRY_FOUND_NO)
-        return *flag ? MPI_SUCCESS : ferry_stopped();
+        return *flag ? MPI_SUCCESS : stop_error();
     if (comm->revoked && context_offset == 0)
-        return ferry_mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked");
-    MPIDI_VC_t *lost = MPIDI_Failed_vc_count ? lost_source(comm, source) : NULL;
-    return lost ? ferry_peer_error(lost, "probing") : MPI_SUCCESS;
+        return mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked");
+    MPIDI_VC_t *lost = lost_source(comm, source);
+    return lost ? peer_error(lost, "probing") : MPI_SUCCESS;
 }
 
-int ferry_iprobe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
+static int iprobe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
                  int *flag, MPI_Status * status)
 {
     FerryStatus found;
@@ -223,7 +227,7 @@ int ferry_iprobe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_
 }
 
 /* CH3 sets the request's kind, and copies its status out. */
-int ferry_improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
+static int improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
                   int *flag, MPIR_Request ** message, MPI_Status * status ATTRIBUTE((unused)))
 {
     FerryStatus found;
@@ -231,8 +235,8 @@ int ferry_improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR
     int error = probe(source, tag, comm, context_offset, &handle, flag, &found);
     if (error || !*flag)
         return error;
-    if (found.source >= comm->remote_size || !ferry_vc_of(comm, found.source)->comm_ops)
-        return ferry_mpi_error(MPI_ERR_OTHER, "a message claims to be from rank %d, which is no peer", found.source);
+    if (found.source >= comm->remote_size || !vc_of(comm, found.source)->comm_ops)
+        return mpi_error(MPI_ERR_OTHER, "a message claims to be from rank %d, which is no peer", found.source);
 
     MPIR_Request *request;
     MPIDI_Request_create_rreq(request, unused, unused);
@@ -242,15 +246,15 @@ int ferry_improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR
     request->dev.match.parts.tag = found.tag;
     request->dev.match.parts.context_id = comm->recvcontext_id + context_offset;
     fill_status(&request->status, found);
-    ferry_request(request)->probed = handle;
+    our_request(request)->probed = handle;
     *message = request;
     return MPI_SUCCESS;
 }
 
-int ferry_imrecv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
+static int imrecv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
 {
     FerryStatus status;
-    ferry_hold_datatype(request);
-    FerryFound found = ferry_receive_probed(ferry_request(request)->probed, lend(request), request, &status);
+    hold_datatype(request);
+    FerryFound found = ferry_receive_probed(our_request(request)->probed, lend(request), request, &status);
     return finish_posting(request, found, &status);
 }

@@ -1,12 +1,16 @@
 //! What ferry tells the user: log lines, and notices that a large job must not print a thousand times.
 
+mod claim;
+mod losses;
+
 use std::hash::BuildHasher;
 use std::io::Write;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use once_cell::sync::OnceCell;
 use rustc_hash::FxBuildHasher;
+
+use claim::Claim;
+use losses::Losses;
 
 static SPEAKER: OnceCell<String> = OnceCell::new();
 
@@ -41,7 +45,8 @@ pub struct Notices {
     early: Vec<String>,
     speaks_early: bool,
     topics: Vec<&'static str>,
-    claims: Vec<UnixDatagram>,
+    claims: Vec<Claim>,
+    losses: Losses,
 }
 
 impl Notices {
@@ -89,15 +94,11 @@ impl Notices {
         }
     }
 
-    /// The first process to bind an abstract socket speaks. The name vanishes with it, so no file is left.
+    pub fn peer_lost(&mut self, peer: &str, cause: &str) {
+        self.losses.report(&self.job, peer, cause);
+    }
+
     fn claim(&mut self, topic: &str) -> bool {
-        let name = format!("ferry-{:x}", FxBuildHasher.hash_one((&self.job, topic)));
-        match SocketAddr::from_abstract_name(name).and_then(|address| UnixDatagram::bind_addr(&address)) {
-            Ok(claim) => {
-                self.claims.push(claim);
-                true
-            }
-            Err(error) => error.kind() != std::io::ErrorKind::AddrInUse,
-        }
+        Claim::take(&self.job, topic).map(|claim| self.claims.push(claim)).is_some()
     }
 }
