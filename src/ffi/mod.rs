@@ -3,6 +3,7 @@
 //! The host serialises its calls, but may make one while it handles an event. Functions that return `bool`
 //! without saying otherwise return false when ferry has stopped; [`lifecycle::ferry_error`] then says why.
 
+pub mod abort;
 mod courier;
 mod host;
 mod idle;

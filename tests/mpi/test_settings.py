@@ -19,12 +19,10 @@ def listed(result, when="after"):
 
 
 def refusal(mpi, *command, **options):
-    """What a job whose MPI_Init must fail says. Hydra may drop a rank's last words, so they go to a file."""
-    to_file = ["sh", "-c", 'exec "$@" 2>>errors', "sh"]
-    result = mpi.run(*command, inner=to_file, check=False, timeout=30, **options)
-    errors = (mpi.folder / "errors").read_text()
-    assert result.status != 0 and "MPI_Init" in errors, f"{result}\n{errors}"
-    return errors
+    """What a job whose MPI_Init must fail says."""
+    result = mpi.run(*command, check=False, timeout=30, **options)
+    assert result.status != 0 and "MPI_Init" in result.stderr, result
+    return result.stderr
 
 
 def test_a_healthy_job_prints_nothing(mpi):

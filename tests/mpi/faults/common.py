@@ -55,16 +55,12 @@ def port_name(server):
     return server.wait_for(r"^port name: (.*)\n")[1]
 
 
-def refusal(launcher, program, *arguments, inner=(), **options):
+def refusal(launcher, program, *arguments, **options):
     """Runs a job that must end in an error of ferry's, not in a crash. Returns the errors' text."""
-    # Hydra may drop what a rank prints just before it aborts, so the ranks write to a file.
-    to_file = ["sh", "-c", 'exec "$@" 2>>refusal', "refusal"]
-    result = launcher.start(program, *arguments, inner=[*to_file, *inner], **options).wait(check=False)
-    printed = (launcher.folder / "refusal").read_text()
-    (launcher.folder / "refusal").unlink()
-    errors = re.findall(r"ferry: (.*)", printed)
-    assert result.status != 0 and errors, f"{result}\n{printed}"
-    assert not re.search(r"Segmentation fault|panicked|Assertion failed", result.output + printed), printed
+    result = launcher.start(program, *arguments, **options).wait(check=False)
+    errors = re.findall(r"ferry: (.*)", result.stderr)
+    assert result.status != 0 and errors, result
+    assert not re.search(r"Segmentation fault|panicked|Assertion failed", result.output), result
     return "\n".join(errors)
 
 
