@@ -157,6 +157,8 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
                  .has_mail = has_mail},
         .group = group->id,
         .rank = rank,
+        .world_size = group->size,
+        .is_spawned = MPIR_Process.has_parent,
         /* With MPIR_CVAR_NOLOCAL every rank believes that it is alone. */
         .local_rank = MPIR_Process.local_size > 1 ? MPIR_Process.local_rank : rank,
         .ignored_tag_bits = ~MPIR_TAG_MASK_ERROR_BITS(~0),

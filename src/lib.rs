@@ -20,6 +20,7 @@ pub mod config;
 pub mod engine;
 #[allow(unsafe_code)]
 pub mod ffi;
+pub mod launcher;
 #[allow(unsafe_code)]
 pub mod memory;
 #[allow(unsafe_code)]

@@ -11,6 +11,7 @@ use super::{FERRY_NO_PEER, c_text, text, variables};
 use crate::card::Card;
 use crate::engine::{Endpoint, Engine};
 use crate::process::descriptor::sparing_standard_streams;
+use crate::launcher::{self, World};
 use crate::report::{self, Notices};
 use crate::transport::tcp::address::Wishes;
 use crate::transport::{Caller, Network, PeerId, Place};
@@ -20,6 +21,8 @@ pub struct FerryOptions {
     pub host: FerryHost,
     pub group: *const c_char,
     pub rank: u32,
+    pub world_size: u32,
+    pub is_spawned: bool,
     /// Among the ranks of this node.
     pub local_rank: u32,
     /// The bits of a tag that matching overlooks.
@@ -79,6 +82,8 @@ fn start(
     let config = variables::take_config();
     let settings = config.settings()?;
     report::start_logging(&settings.log, options.rank);
+    let world = World { rank: options.rank, size: options.world_size, is_spawned: options.is_spawned };
+    launcher::warning(world, |name| std::env::var(name).ok()).inspect(|text| log::warn!("{text}"));
     let mut notices = Notices::new(&group);
     config.warnings.into_iter().for_each(|warning| notices.add_early(warning));
     // MPICH cuts a long error short, so the log gets it whole.
