@@ -149,6 +149,14 @@ static const char *host_name(int rank)
     return MPIR_CVAR_CH3_INTERFACE_HOSTNAME ? MPIR_CVAR_CH3_INTERFACE_HOSTNAME : getenv(variable);
 }
 
+/* Hydra's count, which MPIR_CVAR_NOLOCAL and cliques do not change. 0 under another launcher. */
+static int ranks_on_host(void)
+{
+    int count = 0;
+    MPL_env2int("MPI_LOCALNRANKS", &count);
+    return count;
+}
+
 static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
@@ -166,6 +174,10 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
         .host_name = host_name(rank),
         .lowest_port = MPIR_CVAR_CH3_PORT_RANGE.low,
         .highest_port = MPIR_CVAR_CH3_PORT_RANGE.high,
+        .interface_setting = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE",
+        .ports_setting = "MPIR_CVAR_CH3_PORT_RANGE",
+        .launched_here = ranks_on_host(),
+        .launched = group->size,
     };
     collect_settings();
     own_card = ferry_init(&options, &flags);

@@ -12,6 +12,8 @@ settings! {
     hugepage: bool = "HUGEPAGE", "off", Flag, [Cvar("MPIR_CVAR_NEMESIS_MXM_HUGEPAGE"), Mxm("MXM_MEM_ALLOC", mxm::hugepage)];
     /// The RDMA ports that may be used, as in `mlx5_0:1,mlx5_1`; `^name` excludes one. Empty allows all.
     devices: DeviceFilter = "DEVICES", "", Devices, [Mxm("MXM_RDMA_PORTS", mxm::unchanged)];
+    /// The interfaces or subnets that peers may call over TCP, the best first, as in `ib*,10.1.0.0/16`; `^name` excludes one. Empty allows all, the fastest first.
+    interfaces: InterfaceFilter = "INTERFACES", "", Interfaces, [];
     /// What goes to standard error, as an env_logger filter: `off`, `error`, `warn`, `info`, `debug` or `trace`.
     log: String = "LOG", "warn", LogFilter, [Mxm("MXM_LOG_LEVEL", mxm::log_level)];
     /// Print each rank's performance variables in `MPI_Finalize`.
@@ -39,7 +41,7 @@ settings! {
     pin_limit: usize = "PIN_LIMIT", "1GiB", Size(0..=1 << 40), [];
     /// How many registrations are kept for reuse. 0 turns the cache off.
     cache_entries: usize = "CACHE_ENTRIES", "1024", Number(0..=65536), [];
-    /// Seconds after which a host that answers nothing counts as dead. A rank that only computes is not silent.
+    /// Seconds for which a host may answer nothing over TCP before it counts as lost. A rank that only computes is not silent.
     link_timeout: u32 = "LINK_TIMEOUT", "60", Number(2..=86400), [];
 
     /// The GID to send from. `auto` takes a RoCE v2 address in the peer's network, and 0 on InfiniBand.

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD as BASE64};
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// MPI's port names hold 256 characters, and MPICH puts a tag and a key before the card.
 pub const MAX_LEN: usize = 190;
@@ -31,6 +31,31 @@ impl fmt::Debug for Secret {
     }
 }
 
+/// An address at which to call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub ip: IpAddr,
+    pub standing: Standing,
+}
+
+/// What an address is to the host that offers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    /// An interface's, which the user chose or the host's name leads to.
+    Named,
+    Plain,
+    /// A bridge's or the like, which other hosts may have too.
+    Virtual,
+    /// Named, but no interface's: a router may pass it on.
+    Outside,
+}
+
+impl From<IpAddr> for Offer {
+    fn from(ip: IpAddr) -> Self {
+        Self { ip, standing: Standing::Plain }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
     pub secret: Secret,
@@ -38,7 +63,7 @@ pub struct Card {
     pub host: u64,
     pub port: u16,
     /// The best first.
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Vec<Offer>,
     /// Whether loopback reaches the listener too.
     pub listens_everywhere: bool,
     pub has_verbs: bool,
@@ -63,10 +88,11 @@ pub enum CardError {
 }
 
 impl Card {
-    /// Drops the least promising addresses until the card fits.
+    /// Drops the least promising addresses until the card fits. The named one is the surest, if not the fastest.
     pub fn shorten(&mut self) {
         while self.to_string().len() > MAX_LEN {
-            self.addresses.pop();
+            let unnamed = self.addresses.iter().rposition(|it| it.standing != Standing::Named);
+            self.addresses.remove(unnamed.filter(|&index| index > 0).unwrap_or(self.addresses.len() - 1));
         }
     }
 }

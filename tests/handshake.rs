@@ -6,7 +6,7 @@ mod any_input;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
-use ferry::card::{Card, CardError, MAX_LEN, Secret, VERSION};
+use ferry::card::{Card, CardError, MAX_LEN, Offer, Secret, VERSION};
 use ferry::transport::Caller;
 use ferry::transport::handshake::{
     Hello, PREAMBLE_LEN, Ready, Reply, check_preamble, decode, encode, preamble,
@@ -23,7 +23,7 @@ fn any_card(rng: &mut Rng) -> Card {
         secret: Secret(rng.u128(..).to_le_bytes()),
         host: rng.u64(..),
         port: rng.u16(1..),
-        addresses: (0..count).map(|_| address(rng)).collect(),
+        addresses: (0..count).map(|_| address(rng).into()).collect(),
         listens_everywhere: rng.bool(),
         has_verbs: rng.bool(),
         notices: rng.u32(..),
@@ -100,8 +100,8 @@ fn a_card_that_leads_nowhere_is_damaged() {
 
 #[test]
 fn a_card_with_many_addresses_keeps_the_best_that_fit() {
-    let all: Vec<IpAddr> =
-        (1..=100).map(|host| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host).into()).collect();
+    let all: Vec<Offer> =
+        (1..=100).map(|host| IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, host]).into()).collect();
     for mut card in cards().take(10) {
         card.addresses.clone_from(&all);
         card.shorten();

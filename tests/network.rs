@@ -105,7 +105,7 @@ impl Job {
     /// Says this to rank 0 from a plain socket, and returns all that it answers before it hangs up.
     fn visit(&mut self, words: &[u8]) -> Vec<u8> {
         let card = self.card(0);
-        let mut socket = TcpStream::connect((card.addresses[0], card.port)).unwrap();
+        let mut socket = TcpStream::connect((card.addresses[0].ip, card.port)).unwrap();
         socket.write_all(words).unwrap();
         socket.set_nonblocking(true).unwrap();
         let mut answer = Vec::new();
@@ -179,7 +179,7 @@ fn a_peer_that_sends_garbage_after_its_handshake_is_lost_alone() {
     let mut job = Job::start();
     job.exchange();
     let card = job.card(0);
-    let mut socket = TcpStream::connect((card.addresses[0], card.port)).unwrap();
+    let mut socket = TcpStream::connect((card.addresses[0].ip, card.port)).unwrap();
     for byte in job.hello() {
         socket.write_all(&[byte]).unwrap();
         job.ranks[0].poll();

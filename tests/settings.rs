@@ -104,7 +104,7 @@ fn every_range_holds_its_ends_and_no_more() {
 
 #[test]
 fn a_bad_value_is_named_with_what_is_allowed() {
-    let cases: [(&str, &[&str], &str); 7] = [
+    let cases: [(&str, &[&str], &str); 8] = [
         ("_HUGEPAGE", &["2", "maybe", "on off", "\"on"], "on or off"),
         ("_REQUESTS", &["0", "auto", "6 4", "1.000", "1,000", "4294967297", "٦٤"], "from 1 to 65535"),
         (
@@ -113,6 +113,11 @@ fn a_bad_value_is_named_with_what_is_allowed() {
             "64KiB",
         ),
         ("_TRANSPORT", &["rdma", "verbs,tcp"], "one of auto, verbs, tcp"),
+        (
+            "_INTERFACES",
+            &["10.0.0.0/33", "10.0.0.256", "10.0.0", "10.0.0.0/255.0.255.0", "fd00:::1", "eth0/24", "^"],
+            "subnets",
+        ),
         ("_DEVICES", &["mlx5_0:0", "mlx5_0:x", ":1", "^", "mlx5_0/1"], "DEVICE:PORT"),
         ("_LOG", &["inf", "verbose", "ferry=loud", "other=info"], "debug"),
         ("MXM_TLS", &["rc,tcp"], "self, shm, rc, dc and ud"),
@@ -236,5 +241,30 @@ fn any_text_is_a_value_or_a_clear_error() {
         let mut input = vec![rng.u8(..)];
         (0..rng.usize(..5)).for_each(|_| input.extend(rng.choice(&words).unwrap().bytes()));
         assert!(std::panic::catch_unwind(|| any_input::check(&input)).is_ok(), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_interface_list_takes_names_and_subnets() {
+    let all =
+        [("eth0", "10.1.2.3"), ("eth0:1", "10.2.0.1"), ("eth0.7", "fd00::1"), ("enP1s0f1", "192.0.2.1")];
+    for (list, expected) in [
+        ("*", "++++"),
+        ("eth0", "++--"),
+        ("eth0:1; enp*f1", "-+-+"),
+        ("eth0.7@eth0", "--+-"),
+        ("^ eth*", "---+"),
+        ("^eth0.7,10.2.0.1", "+--+"),
+        ("10.0.0.0/8, ^10.2.*.*", "+---"),
+        ("10.1.9.9/255.255.0.0 fd00::/8", "+-+-"),
+        ("10.2/16,[fd00::1]", "-++-"),
+        ("0.0.0.0/0", "++-+"),
+    ] {
+        for text in as_typed(list) {
+            let filter = settings(&[("_INTERFACES", &text)]).interfaces;
+            let allowed =
+                all.map(|(name, ip)| filter.position(name, ip.parse().unwrap()).map_or('-', |_| '+'));
+            assert_eq!(String::from_iter(allowed), expected, "{text:?}");
+        }
     }
 }

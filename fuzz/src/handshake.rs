@@ -2,7 +2,7 @@
 
 use ferry::card::{Card, MAX_LEN, Secret, VERSION};
 use ferry::transport::handshake::{Hello, Ready, Reply, check_preamble, decode, encode, preamble};
-use ferry::transport::tcp::address::candidates;
+use ferry::transport::tcp::routes::Routes;
 use ferry::transport::verbs::Address;
 use ferry::transport::verbs::port::Gid;
 
@@ -37,7 +37,7 @@ pub fn check(input: &[u8]) {
 fn check_card(text: &str) {
     let Ok(card) = text.parse::<Card>() else { return };
     assert!(text.len() <= MAX_LEN && card.port != 0);
-    assert!(!candidates(&card, 0, &[]).is_empty());
+    assert!(!Routes::new(0, vec![], vec![], "").candidates(&card, Default::default()).is_empty());
     assert_eq!(card.to_string().parse(), Ok(card));
 }
 

@@ -1,14 +1,19 @@
 //! Settings: where each value comes from, and what it means. The table itself is `cvars/table.rs`.
 
 mod devices;
+mod interfaces;
+mod list;
 mod mxm;
 mod names;
+mod subnet;
 mod value;
 
 use std::collections::BTreeMap;
 
 pub use devices::DeviceFilter;
+pub use interfaces::InterfaceFilter;
 pub use names::spellings;
+pub use subnet::Subnet;
 use value::FromValue;
 pub use value::{Kind, Value};
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::{DeviceFilter, TransportChoice};
+use super::{DeviceFilter, InterfaceFilter, TransportChoice};
 
 /// What a setting accepts. Its `Display` says so in words.
 #[derive(Debug)]
@@ -14,6 +14,7 @@ pub enum Kind {
     Size(RangeInclusive<u64>),
     Choice(&'static [&'static str]),
     Devices,
+    Interfaces,
     LogFilter,
 }
 
@@ -52,6 +53,7 @@ impl Kind {
             Self::Size(range) => quantity(&lower).filter(|size| range.contains(size)).map(Value::Size),
             Self::Choice(choices) => choices.contains(&lower.as_str()).then_some(Value::Text(lower)),
             Self::Devices => DeviceFilter::parse(text).map(|_| Value::Text(text.into())),
+            Self::Interfaces => InterfaceFilter::parse(text).map(|_| Value::Text(text.into())),
             Self::LogFilter => log_filter(&lower).map(Value::Text),
         }
     }
@@ -84,6 +86,9 @@ impl fmt::Display for Kind {
             }
             Self::Choice(choices) => write!(out, "one of {}", choices.join(", ")),
             Self::Devices => write!(out, "a list of DEVICE or DEVICE:PORT, with ^ before those to exclude"),
+            Self::Interfaces => {
+                write!(out, "a list of interfaces or subnets, with ^ before those to exclude")
+            }
             Self::LogFilter => {
                 write!(out, "off, error, warn, info, debug or trace, or a list of MODULE=LEVEL")
             }
@@ -174,6 +179,12 @@ impl FromValue for String {
 }
 
 impl FromValue for DeviceFilter {
+    fn from_value(value: &Value) -> Self {
+        Self::parse(&String::from_value(value)).expect("checked when it was read")
+    }
+}
+
+impl FromValue for InterfaceFilter {
     fn from_value(value: &Value) -> Self {
         Self::parse(&String::from_value(value)).expect("checked when it was read")
     }

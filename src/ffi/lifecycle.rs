@@ -10,10 +10,10 @@ use super::runtime::{self, Runtime};
 use super::{FERRY_NO_PEER, c_text, text, variables};
 use crate::card::Card;
 use crate::engine::{Endpoint, Engine};
-use crate::process::descriptor::sparing_standard_streams;
 use crate::launcher::{self, World};
+use crate::process::descriptor::sparing_standard_streams;
 use crate::report::{self, Notices};
-use crate::transport::tcp::address::Wishes;
+use crate::transport::tcp::address::{HostList, Wish, Wishes};
 use crate::transport::{Caller, Network, PeerId, Place};
 
 #[repr(C)]
@@ -32,6 +32,12 @@ pub struct FerryOptions {
     pub host_name: *const c_char,
     pub lowest_port: i32,
     pub highest_port: i32,
+    /// What messages call those settings.
+    pub interface_setting: *const c_char,
+    pub ports_setting: *const c_char,
+    /// The ranks on this host and in all, if a launcher that sets `host_name` from its host list says so; else 0.
+    pub launched_here: u32,
+    pub launched: u32,
 }
 
 /// The settings that the host acts on.
@@ -58,12 +64,23 @@ pub extern "C" fn ferry_error() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFlags) -> *const c_char {
     // SAFETY: the caller's promise.
-    let [group, interface, host_name] =
-        [options.group, options.interface, options.host_name].map(|it| unsafe { text(it) });
+    let [group, interface, host_name, interface_setting, ports_setting] = [
+        options.group,
+        options.interface,
+        options.host_name,
+        options.interface_setting,
+        options.ports_setting,
+    ]
+    .map(|it| unsafe { text(it) });
     let given =
         |value: Option<String>| value.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
     let ports = (options.lowest_port, options.highest_port);
-    let wishes = Wishes { interface: given(interface), host_name: given(host_name), ports };
+    let wishes = Wishes {
+        interface: Wish { name: interface_setting.unwrap_or_default(), value: given(interface) },
+        host_name: given(host_name),
+        host_list: HostList::new(options.launched_here, options.launched),
+        ports: Wish { name: ports_setting.unwrap_or_default(), value: ports },
+    };
     let start = || start(options, group.unwrap_or_default(), &wishes, flags);
     match runtime::guarded(|| sparing_standard_streams(start)) {
         Some(Ok(card)) => return runtime::lock(&CARD).insert(card).as_ptr(),

@@ -19,6 +19,10 @@ const MAGIC: &[u8; 6] = b"ferry\n";
 pub const PREAMBLE_LEN: usize = 24;
 const MAX_MESSAGE_LEN: usize = 2048;
 
+/// The refusal that says nothing about the process that was meant.
+pub const FINALIZED: &str = "it has finalized, or has given this process up for dead";
+pub const WRONG_SECRET: &str = "another process listens there";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub caller: Caller,
@@ -52,7 +56,7 @@ pub fn check_preamble(bytes: &[u8; PREAMBLE_LEN], secret: &Secret) -> Result<(),
             "it speaks version {WIRE_VERSION} of the protocol, not {version}: use one build everywhere"
         )))
     } else if !bytes.last_chunk().is_some_and(|presented| secret.matches(presented)) {
-        Err(Some("another process listens there".into()))
+        Err(Some(WRONG_SECRET.into()))
     } else {
         Ok(())
     }

@@ -5,11 +5,12 @@ use std::io;
 use std::time::Duration;
 
 use super::door::Door;
-use super::handshake::expect_silence;
+use super::handshake::{FINALIZED, expect_silence};
 use super::poller::{NOTHING, Poller, READ, Source, WRITE, Wire};
 use super::setup::Setup;
-use super::tcp::address::Interface;
-use super::tcp::{Stream, Streams, is_silent};
+use super::tcp::health::{Health, Watch};
+use super::tcp::routes::Routes;
+use super::tcp::{Stream, Streams};
 use super::verbs::Verbs;
 use super::{Answer, Caller, Knock, PeerId, Remote, Signal, Transport, Window, clock};
 use crate::card::Card;
@@ -34,7 +35,8 @@ pub struct Network {
     pub(super) signals: VecDeque<Signal>,
     pub(super) settings: Settings,
     pub(super) card: Card,
-    pub(super) interfaces: Vec<Interface>,
+    pub(super) routes: Routes,
+    pub(super) health: Health,
     pub notices: Notices,
     /// The links that are still being set up.
     pub(super) setups: Vec<PeerId>,
@@ -64,6 +66,7 @@ pub(super) struct Link {
     pub phase: Phase,
     is_signalled: bool,
     awaits_room: bool,
+    watch: Watch,
 }
 
 #[repr(u8)] // A plain tag is quicker to test than one folded into a field.
@@ -77,7 +80,13 @@ pub(super) enum Phase {
 
 impl Link {
     pub fn new(wire: Wire, setup: Setup) -> Self {
-        Self { wire, phase: Phase::Setup(Box::new(setup)), is_signalled: false, awaits_room: false }
+        Self {
+            wire,
+            phase: Phase::Setup(Box::new(setup)),
+            is_signalled: false,
+            awaits_room: false,
+            watch: Watch::default(),
+        }
     }
 
     #[inline]
@@ -241,25 +250,31 @@ impl Network {
         self.verbs.iter_mut().for_each(|verbs| verbs.tick(now, &mut self.signals));
         if now >= self.pace.next_health_check {
             self.pace.next_health_check = now + HEALTH_INTERVAL;
-            self.check_health();
+            self.check_health(now);
         }
     }
 
-    fn check_health(&mut self) {
-        let timeout = self.timeout();
+    fn check_health(&mut self, now: Duration) {
         for peer in (0..self.links.len() as u32).map(PeerId) {
-            let Some(Link { wire, phase, .. }) = find(&mut self.links, peer) else { continue };
-            let verdict = match phase {
-                Phase::Tcp(Stream { has_written: false, .. }) | Phase::Verbs | Phase::Lost => continue,
-                _ => is_silent(&wire.socket, timeout),
+            let Some(Link { wire, phase, watch, .. }) = find(&mut self.links, peer) else { continue };
+            let has_written = match phase {
+                Phase::Tcp(stream) => std::mem::take(&mut stream.has_written),
+                Phase::Setup(_) => true,
+                Phase::Verbs => false,
+                Phase::Lost => continue,
             };
-            match (verdict, phase) {
-                (None, Phase::Tcp(stream)) => stream.has_written = false,
-                (Some(true), Phase::Tcp(_)) => {
-                    self.lose_stream(peer, describe_loss(&io::ErrorKind::TimedOut.into()))
+            if !self.health.is_silent(watch, &wire.socket, has_written, now) {
+                continue;
+            }
+            let error = io::ErrorKind::TimedOut.into();
+            match (phase, &mut self.verbs) {
+                (Phase::Setup(_), _) => self.setback(peer, &error),
+                (Phase::Verbs, Ok(verbs)) => {
+                    *watch = Watch::default();
+                    self.poller.ignore(wire);
+                    verbs.hang_up(peer, describe_loss(&error), &mut self.signals);
                 }
-                (Some(true), _) => self.fail_setup(peer, describe_loss(&io::ErrorKind::TimedOut.into())),
-                _ => {}
+                _ => self.lose_stream(peer, describe_loss(&error)),
             }
         }
     }
@@ -313,7 +328,7 @@ impl Transport for Network {
                 return self.door.postpone(knock, Some(self.timeout()));
             }
             Answer::Later => "it does not know this process group",
-            Answer::Refuse => "it has finalized, or has given this process up for dead",
+            Answer::Refuse => FINALIZED,
         };
         self.door.dismiss(knock, Some(refusal.into()), &self.poller, &mut self.signals);
     }

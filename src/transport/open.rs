@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
 use super::Network;
 use super::door::Door;
@@ -9,6 +10,9 @@ use super::network::Pace;
 use super::poller::{Poller, Source};
 use super::tcp::Streams;
 use super::tcp::address::{self, ListenError, Plan, Wishes};
+use super::tcp::health::{Health, kernel_retries};
+use super::tcp::interfaces::interfaces;
+use super::tcp::routes::{Routes, routing_table};
 use super::verbs::{Unavailable, Verbs};
 use crate::card::{Card, Secret};
 use crate::config::{PREFIX, Settings, TransportChoice};
@@ -75,9 +79,9 @@ impl Network {
             );
         }
 
-        let interfaces = address::interfaces().map_err(failed("list the network interfaces"))?;
-        let plan = Plan::new(wishes, &interfaces, address::resolve)?;
-        let (listener, port) = plan.listen(wishes.ports)?;
+        let interfaces = interfaces().map_err(failed("list the network interfaces"))?;
+        let plan = Plan::new(wishes, &settings.interfaces, &interfaces, address::resolve)?;
+        let (listener, port) = plan.listen(&wishes.ports)?;
         let mut secret = Secret([0; 16]);
         getrandom::fill(&mut secret.0)
             .map_err(|error| OpenError::System("draw a secret", io::Error::other(error.to_string())))?;
@@ -100,8 +104,9 @@ impl Network {
             verbs,
             signals: VecDeque::new(),
             settings: settings.clone(),
+            routes: Routes::new(card.host, interfaces, routing_table(), &wishes.interface.name),
+            health: Health::new(Duration::from_secs(settings.link_timeout.into()), kernel_retries()),
             card,
-            interfaces,
             notices,
             setups: Vec::new(),
             pace: Pace::default(),
@@ -114,7 +119,7 @@ impl Network {
 
     /// The transport that this rank offers, for its log line.
     pub fn describe(&self) -> String {
-        let listener = std::net::SocketAddr::new(self.card.addresses[0], self.card.port);
+        let listener = std::net::SocketAddr::new(self.card.addresses[0].ip, self.card.port);
         match &self.verbs {
             Ok(verbs) => format!("transport=verbs port={} listener={listener}", verbs.port.name()),
             Err(why) => format!("transport=tcp listener={listener} ({why})"),

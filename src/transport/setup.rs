@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::handshake::{self, Hello, Mailbox, Ready, Reply};
 use super::network::{Link, Network, Phase, describe_loss, find};
-use super::poller::{READ, Source, WRITE, Wire};
-use super::tcp::{self, Dial, Stream, address};
+use super::poller::{NOTHING, READ, Source, WRITE, Wire};
+use super::tcp::{Dial, Stream, Task};
 use super::verbs::Address;
-use super::{Caller, Knock, PeerId, Signal};
+use super::{Caller, Knock, PeerId, Signal, clock};
 use crate::card::Card;
 use crate::config::{PREFIX, TransportChoice};
 
@@ -20,6 +20,7 @@ pub struct Setup {
 }
 
 enum Step {
+    Resting(Dial),
     Connecting(Dial),
     AwaitingReply(Dial),
     Probing,
@@ -31,25 +32,39 @@ const NO_PORT: &str = "the peer has no usable RDMA port, or is set to TCP";
 
 impl Network {
     pub(super) fn start_dial(&mut self, peer: PeerId, card: Card, caller: Caller) {
-        let addresses = address::candidates(&card, self.card.host, &self.interfaces);
-        self.attempt(peer, Dial::new(card, caller, addresses, self.timeout()));
+        self.attempt(peer, Dial::new(card, caller, &self.routes, self.timeout(), clock::coarse()));
     }
 
     fn attempt(&mut self, peer: PeerId, mut dial: Dial) {
-        match dial.attempt() {
-            Ok(socket) => {
-                let whom = format!("a peer at {}", dial.card.addresses[0]);
-                self.begin_setup(peer, Wire::new(socket), Step::Connecting(dial), whom);
+        match dial.attempt(clock::coarse()) {
+            Ok((socket, task)) => {
+                let whom = format!("a peer at {}", dial.address().ip());
+                let step = match task {
+                    Task::Rest => Step::Resting(dial),
+                    Task::Greet => Step::Connecting(dial),
+                    Task::AwaitReply => Step::AwaitingReply(dial),
+                };
+                self.begin_setup(peer, Wire::new(socket), step, whom);
                 // On loopback the kernel has connected already.
                 self.advance_setup(peer);
             }
-            Err(cause) => self.fail_setup(peer, cause),
+            Err(failure) if failure.is_absence() => {
+                self.abandon_setup(peer);
+                self.signals.push_back(Signal::Absent(peer, failure.to_string().into()));
+            }
+            Err(failure) => self.fail_setup(peer, failure.to_string()),
         }
     }
 
     fn begin_setup(&mut self, peer: PeerId, mut wire: Wire, step: Step, whom: String) {
-        let interest = if matches!(step, Step::Connecting(_)) { WRITE } else { READ };
-        let watched = tcp::configure(&wire.socket, self.timeout())
+        let interest = match step {
+            Step::Resting(_) => NOTHING,
+            Step::Connecting(_) => WRITE,
+            _ => READ,
+        };
+        let watched = self
+            .health
+            .configure(&wire.socket)
             .and_then(|()| self.poller.watch(&mut wire, Source::Link(peer), interest));
         self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
         self.links[peer.index()] = Some(Link::new(wire, Setup { step, mailbox: Mailbox::default(), whom }));
@@ -59,13 +74,22 @@ impl Network {
         }
     }
 
-    /// Drops a link that is being set up, and returns how far it had got.
-    fn abandon_setup(&mut self, peer: PeerId) -> Option<Step> {
-        self.verbs.iter_mut().for_each(|verbs| verbs.release(peer));
+    /// Takes out a link that is being set up. Its queue pair stays, for the next attempt.
+    fn take_setup(&mut self, peer: PeerId) -> Option<(Wire, Option<Dial>)> {
         self.setups.retain(|&other| other != peer);
         let Link { wire, phase, .. } = self.links.get_mut(peer.index())?.take()?;
-        self.poller.close(wire);
-        if let Phase::Setup(setup) = phase { Some(setup.step) } else { None }
+        let Phase::Setup(setup) = phase else { return Some((wire, None)) };
+        match setup.step {
+            Step::Resting(dial) | Step::Connecting(dial) | Step::AwaitingReply(dial) => {
+                Some((wire, Some(dial)))
+            }
+            _ => Some((wire, None)),
+        }
+    }
+
+    fn abandon_setup(&mut self, peer: PeerId) {
+        self.verbs.iter_mut().for_each(|verbs| verbs.release(peer));
+        self.take_setup(peer).into_iter().for_each(|(wire, _)| self.poller.close(wire));
     }
 
     pub(super) fn fail_setup(&mut self, peer: PeerId, cause: String) {
@@ -74,10 +98,14 @@ impl Network {
     }
 
     /// Tries again, or elsewhere, if the callee has not answered yet.
-    fn setback(&mut self, peer: PeerId, error: &io::Error) {
-        match self.abandon_setup(peer) {
-            Some(Step::Connecting(mut dial) | Step::AwaitingReply(mut dial)) => {
-                dial.failed(error);
+    pub(super) fn setback(&mut self, peer: PeerId, error: &io::Error) {
+        let dial = self.take_setup(peer).and_then(|(wire, dial)| {
+            self.poller.close(wire);
+            dial
+        });
+        match dial {
+            Some(mut dial) => {
+                dial.failed(error, clock::coarse());
                 self.attempt(peer, dial);
             }
             _ => self.fail_setup(peer, describe_loss(error)),
@@ -94,13 +122,17 @@ impl Network {
             let is_overdue = |network: &mut Self| {
                 network
                     .setup(peer)
-                    .is_some_and(|(_, it)| matches!(&it.step, Step::Connecting(dial) if dial.is_overdue(now)))
+                    .is_some_and(|(_, it)| matches!(&it.step, Step::Resting(dial) | Step::Connecting(dial) | Step::AwaitingReply(dial) if dial.is_overdue(now)))
             };
             // The program may have been away for longer than the attempt took.
             if is_overdue(self) {
                 self.advance_setup(peer);
-                if is_overdue(self) {
-                    self.setback(peer, &io::ErrorKind::TimedOut.into());
+                if is_overdue(self)
+                    && let Some((mut wire, Some(mut dial))) = self.take_setup(peer)
+                {
+                    self.poller.ignore(&mut wire);
+                    dial.set_aside(wire.socket, now);
+                    self.attempt(peer, dial);
                 }
             }
         }
@@ -115,6 +147,7 @@ impl Network {
     fn take_step(&mut self, peer: PeerId) -> io::Result<()> {
         let Some((Wire { socket, .. }, setup)) = self.setup(peer) else { return Ok(()) };
         match &setup.step {
+            Step::Resting(_) => Ok(()),
             Step::Connecting(_) => match socket.take_error()? {
                 Some(error) => Err(error),
                 None if socket.peer_addr().is_ok() => self.say_hello(peer),
@@ -140,12 +173,16 @@ impl Network {
 
     fn say_hello(&mut self, peer: PeerId) -> io::Result<()> {
         let Some((_, setup)) = self.setup(peer) else { return Ok(()) };
-        let Step::Connecting(dial) = std::mem::replace(&mut setup.step, Step::Probing) else {
+        let Step::Connecting(mut dial) = std::mem::replace(&mut setup.step, Step::Probing) else {
             unreachable!()
         };
-        let verbs = if dial.card.has_verbs { self.prepare_verbs(peer) } else { Err(NO_PORT.into()) };
-        let mut bytes = handshake::preamble(&dial.card.secret);
-        bytes.extend(handshake::encode(&Hello { caller: dial.caller.clone(), verbs }));
+        let bytes = dial.greeting.take().unwrap_or_else(|| {
+            let verbs = if dial.card.has_verbs { self.prepare_verbs(peer) } else { Err(NO_PORT.into()) };
+            let hello = handshake::encode(&Hello { caller: dial.caller.clone(), verbs });
+            [handshake::preamble(&dial.card.secret), hello].concat()
+        });
+        dial.greeting = Some(bytes.clone());
+        dial.greeted(clock::coarse());
         let Some(Link { wire, phase: Phase::Setup(setup), .. }) = find(&mut self.links, peer) else {
             unreachable!()
         };
@@ -159,7 +196,11 @@ impl Network {
             Reply::Welcome(welcome) => welcome,
             Reply::Refused(why) => return Err(io::Error::other(why.replace(char::is_control, " "))),
         };
-        self.setup(peer).into_iter().for_each(|(_, setup)| setup.step = Step::Probing);
+        if let Some((_, setup)) = self.setup(peer)
+            && let Step::AwaitingReply(dial) = std::mem::replace(&mut setup.step, Step::Probing)
+        {
+            dial.answered(&mut self.routes, clock::coarse());
+        }
         let probing = welcome.and_then(|(theirs, our_gid)| {
             let verbs = self.verbs.as_mut().map_err(|why| why.clone())?;
             verbs.connect(peer, &theirs, (our_gid.into(), 0))?;
@@ -200,7 +241,7 @@ impl Network {
         let gives_way = match find(&mut self.links, peer).map(|link| &link.phase) {
             None => true,
             Some(Phase::Setup(setup)) => {
-                matches!(&setup.step, Step::Connecting(dial) | Step::AwaitingReply(dial) if dial.card.secret < self.card.secret)
+                matches!(&setup.step, Step::Resting(dial) | Step::Connecting(dial) | Step::AwaitingReply(dial) if dial.gives_way(&self.card))
             }
             Some(_) => false,
         };

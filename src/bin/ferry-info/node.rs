@@ -21,7 +21,7 @@ impl Node {
         forgiven.entries.iter_mut().for_each(|entry| entry.error = None);
         let settings = forgiven.settings().expect("no error is left");
         let place = Place::here(local_rank);
-        Self { rdma: Rdma::survey(&settings, &place), tcp: Tcp::survey(), settings, place }
+        Self { rdma: Rdma::survey(&settings, &place), tcp: Tcp::survey(&settings), settings, place }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::error::Error;
 use std::net::{IpAddr, Ipv4Addr};
 
-use ferry::config::spellings;
-use ferry::transport::tcp::address::{self, Interface, Plan, Wishes};
+use ferry::config::{Settings, spellings};
+use ferry::transport::tcp::address::{self, HostList, Plan, Wish, Wishes};
+use ferry::transport::tcp::interfaces::{Interface, interfaces};
 use serde::Serialize;
 
 // Each setting's names, the one that wins first.
@@ -15,7 +16,7 @@ const PORT_RANGE: &[&str] = &["MPIR_CVAR_CH3_PORT_RANGE", "MPIR_CVAR_PORT_RANGE"
 #[derive(Default, Serialize)]
 pub struct Tcp {
     pub interfaces: Vec<Interface>,
-    /// The addresses that peers are told to call, the likeliest first.
+    /// The addresses that peers are told to call, the best first.
     pub offered: Vec<IpAddr>,
     /// The lowest and the highest, unless any port will do.
     pub ports: Option<(i32, i32)>,
@@ -24,21 +25,28 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    pub fn survey() -> Self {
+    pub fn survey(settings: &Settings) -> Self {
         let mut tcp = Self::default();
-        tcp.error = tcp.plan().err().map(|error| error.to_string());
+        tcp.error = tcp.plan(settings).err().map(|error| error.to_string());
         tcp
     }
 
-    fn plan(&mut self) -> Result<(), Box<dyn Error>> {
-        self.interfaces = address::interfaces()?;
+    fn plan(&mut self, settings: &Settings) -> Result<(), Box<dyn Error>> {
+        self.interfaces = interfaces()?;
         let word =
             |names| variable(names).map(|(_, text)| text.trim().to_owned()).filter(|it| !it.is_empty());
-        let wishes = Wishes { interface: word(INTERFACE), host_name: word(HOST_NAME), ports: port_range()? };
-        self.ports = Some(wishes.ports).filter(|&ports| ports != (0, 0));
-        self.offered = Plan::new(&wishes, &self.interfaces, address::resolve)?.addresses;
+        let count = |name| word(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let wishes = Wishes {
+            interface: Wish { name: INTERFACE[0].into(), value: word(INTERFACE) },
+            host_name: word(HOST_NAME),
+            host_list: HostList::new(count(&["MPI_LOCALNRANKS"]), count(&["PMI_SIZE"])),
+            ports: Wish { name: PORT_RANGE[0].into(), value: port_range()? },
+        };
+        self.ports = Some(wishes.ports.value).filter(|&ports| ports != (0, 0));
+        let plan = Plan::new(&wishes, &settings.interfaces, &self.interfaces, address::resolve)?;
+        self.offered = plan.addresses.iter().map(|it| it.ip).collect();
         // Trying the range on loopback shows nothing to other hosts.
-        Plan { bind: Some(Ipv4Addr::LOCALHOST.into()), addresses: Vec::new() }.listen(wishes.ports)?;
+        Plan::only(Ipv4Addr::LOCALHOST.into()).listen(&wishes.ports)?;
         Ok(())
     }
 }

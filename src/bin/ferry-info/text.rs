@@ -76,8 +76,15 @@ fn describe(out: &mut Formatter<'_>, port: &Port) -> Result {
 impl Display for Tcp {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         for it in &self.interfaces {
-            let verdict = if self.offered.contains(&it.address) { "  offered to peers" } else { "" };
-            writeln!(out, "  {}  {}/{}{verdict}", it.name, it.address, it.prefix_len)?;
+            let speed = if it.speed_mbps == 0 { String::new() } else { format!("  {} Mb/s", it.speed_mbps) };
+            let verdict = match self.offered.iter().position(|&address| address == it.address) {
+                Some(index) if self.offered.len() > 1 => {
+                    format!("  offered to peers as choice {}", index + 1)
+                }
+                Some(_) => "  offered to peers".into(),
+                None => String::new(),
+            };
+            writeln!(out, "  {}  {}/{}{speed}{verdict}", it.name, it.address, it.prefix_len)?;
         }
         let is_foreign = |address: &&IpAddr| self.interfaces.iter().all(|it| it.address != **address);
         for address in self.offered.iter().filter(is_foreign) {

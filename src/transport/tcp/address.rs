@@ -1,90 +1,68 @@
-//! Which addresses go on the card, and in which order a caller tries them.
+//! Where a process listens, and which addresses go on its card.
 
+use std::cmp::Reverse;
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::SockaddrStorage;
 use socket2::{Domain, Socket, Type};
 
-use crate::card::Card;
+use super::interfaces::Interface;
+use crate::card::{Offer, Standing};
+use crate::config::{InterfaceFilter, PREFIX};
 
-/// MPICH's own settings for its sockets.
+/// One of the MPI library's own settings, and what messages call it.
+#[derive(Clone, Debug, Default)]
+pub struct Wish<T> {
+    pub name: String,
+    pub value: T,
+}
+
+/// The MPI library's own settings for its sockets.
 #[derive(Clone, Debug, Default)]
 pub struct Wishes {
-    pub interface: Option<String>,
-    /// Hydra sets this to the name in the host list, so it is often not the user's choice.
+    pub interface: Wish<Option<String>>,
     pub host_name: Option<String>,
+    pub host_list: HostList,
     /// The lowest and highest port. Both 0 for any.
-    pub ports: (i32, i32),
+    pub ports: Wish<(i32, i32)>,
+}
+
+/// The launcher's list of hosts, from which it takes the host name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HostList {
+    /// So a host name is the user's own choice.
+    #[default]
+    Absent,
+    OneHost,
+    ManyHosts,
+}
+
+impl HostList {
+    /// From the launcher's counts, which are 0 if it gave none.
+    pub fn new(ranks_on_host: u32, ranks: u32) -> Self {
+        match ranks_on_host {
+            0 => Self::Absent,
+            _ if ranks_on_host < ranks => Self::ManyHosts,
+            _ => Self::OneHost,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
-    #[error(
-        "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE names {0}, which is not up or has no address; these are: {1}"
-    )]
-    NoInterface(String, String),
-    #[error("MPIR_CVAR_CH3_PORT_RANGE={0}:{1} is not a range of ports")]
-    BadRange(i32, i32),
-    #[error("every port in MPIR_CVAR_CH3_PORT_RANGE={0}:{1} is taken, and each rank on a host needs one")]
-    RangeFull(i32, i32),
+    #[error("{0} names {1}, which is not up or has no address; these are: {2}")]
+    NoInterface(String, String, String),
+    #[error("{PREFIX}INTERFACES={0} allows no interface that is up; these are: {1}")]
+    NoneAllowed(String, String),
+    #[error("{0}={1}:{2} is not a range of ports")]
+    BadRange(String, i32, i32),
+    #[error("every port in {0}={1}:{2} is taken, and each rank on a host needs one")]
+    RangeFull(String, i32, i32),
     #[error("cannot listen for connections: {0}")]
     Socket(#[from] io::Error),
-}
-
-/// One address of an interface that is up.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Interface {
-    pub name: String,
-    pub address: IpAddr,
-    pub prefix_len: u32,
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(v4) => u128::from(v4.to_bits()) << 96,
-        IpAddr::V6(v6) => v6.to_bits(),
-    }
-}
-
-impl Interface {
-    fn is_neighbour(&self, other: IpAddr) -> bool {
-        other.is_ipv4() == self.address.is_ipv4()
-            && (bits(other) ^ bits(self.address)).leading_zeros() >= self.prefix_len
-    }
-
-    /// Bridges for containers and guests have the same address on every host, and lead nowhere.
-    fn is_bridge(&self) -> bool {
-        ["docker", "virbr", "br-", "cni", "podman", "lxc", "lxd"]
-            .iter()
-            .any(|stem| self.name.starts_with(stem))
-    }
-}
-
-/// Leaves out IPv6 link-local addresses, which mean nothing without their interface.
-pub fn interfaces() -> io::Result<Vec<Interface>> {
-    let ip = |address: Option<SockaddrStorage>| {
-        let address = address?;
-        address
-            .as_sockaddr_in()
-            .map(|v4| v4.ip().into())
-            .or(address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
-    };
-    let usable =
-        nix::ifaddrs::getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|it| {
-            let address =
-                ip(it.address).filter(|ip| !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local()))?;
-            Some(Interface {
-                name: it.interface_name,
-                address,
-                prefix_len: bits(ip(it.netmask)?).count_ones(),
-            })
-        });
-    Ok(usable.collect())
 }
 
 /// Tells network stacks apart: two containers on one kernel share a boot id, but not a namespace.
@@ -99,62 +77,99 @@ pub fn host_id() -> u64 {
 pub struct Plan {
     /// `None` for every address.
     pub bind: Option<IpAddr>,
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Vec<Offer>,
 }
 
 pub fn resolve(name: &str) -> Vec<IpAddr> {
     (name, 0).to_socket_addrs().map(|found| found.map(|it| it.ip()).collect()).unwrap_or_default()
 }
 
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+/// The addresses that other hosts may call, the best first. `named` is where the host name leads.
+fn rank(interfaces: &[Interface], filter: &InterfaceFilter, named: &[IpAddr]) -> Vec<Offer> {
+    let mut ranked = Vec::new();
+    for (index, it) in interfaces.iter().enumerate().filter(|(_, it)| !it.address.is_loopback()) {
+        let Some(position) = filter.position(&it.name, it.address) else { continue };
+        let is_named = named.contains(&it.address);
+        let standing = match (it.serves_guests(), is_named, it.is_virtual) {
+            (true, ..) | (_, false, true) => Standing::Virtual,
+            (_, true, _) => Standing::Named,
+            _ => Standing::Plain,
+        };
+        // An interface with many addresses must not crowd the others off the card.
+        let is_sibling =
+            |other: &&Interface| other.name == it.name && other.address.is_ipv6() == it.address.is_ipv6();
+        let is_spare = !is_named && interfaces[..index].iter().filter(is_sibling).count() >= 2;
+        let doubts = (it.serves_guests(), standing == Standing::Virtual, is_spare);
+        let key = (position, doubts, Reverse(it.speed_mbps), !is_named, it.address.is_ipv6());
+        ranked.push((key, Offer { ip: it.address, standing }));
+    }
+    ranked.sort_by_key(|&(key, _)| key);
+    ranked.into_iter().map(|(_, offer)| offer).collect()
+}
+
+fn list(words: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(std::collections::BTreeSet::from_iter(words)).join(", ")
+}
+
 impl Plan {
+    pub fn only(ip: IpAddr) -> Self {
+        Self { bind: Some(ip), addresses: vec![Offer { ip, standing: Standing::Named }] }
+    }
+
     pub fn new(
         wishes: &Wishes,
+        filter: &InterfaceFilter,
         interfaces: &[Interface],
         resolve: fn(&str) -> Vec<IpAddr>,
     ) -> Result<Self, ListenError> {
-        let is_local =
-            |address: &IpAddr| address.is_loopback() || interfaces.iter().any(|it| it.address == *address);
-        let only = |address| Self { bind: Some(address).filter(is_local), addresses: vec![address] };
-        if let Some(name) = &wishes.interface {
-            let named = interfaces.iter().filter(|it| it.name == *name).map(|it| it.address);
-            let mut names: Vec<_> = interfaces.iter().map(|it| it.name.as_str()).collect();
-            names.sort_unstable();
-            names.dedup();
-            let missing = || ListenError::NoInterface(name.clone(), names.join(", "));
-            return named.min_by_key(IpAddr::is_ipv6).map(only).ok_or_else(missing);
+        let owner = |ip: IpAddr| {
+            let name = interfaces.iter().find(|it| it.address == ip).map(|it| it.name.as_str());
+            name.or(ip.is_loopback().then_some("lo"))
+        };
+        let is_allowed = |ip: IpAddr| filter.position(owner(ip).unwrap_or_default(), ip).is_some();
+        let outside = |ip| Offer { ip, standing: Standing::Outside };
+
+        if !filter.names_interfaces()
+            && let Some(ip) = chosen_address(wishes, interfaces)?.filter(|&ip| is_allowed(ip))
+        {
+            let translated = Self { bind: None, addresses: vec![outside(ip)] };
+            return Ok(if owner(ip).is_some() { Self::only(ip) } else { translated });
         }
-        if let Some(name) = wishes.host_name.as_deref() {
-            if let Ok(literal) = name.parse() {
-                return Ok(only(literal));
-            } else if name == "localhost" {
-                return Ok(only(Ipv4Addr::LOCALHOST.into()));
+
+        let named = wishes.host_name.as_deref().map(resolve).unwrap_or_default();
+        let mut addresses = rank(interfaces, filter, &named);
+        if filter.names_interfaces() {
+            if let [offer] = addresses[..] {
+                return Ok(Self::only(offer.ip));
             }
-            // A name that leads to loopback, or nowhere, says nothing about how other hosts reach this one.
-            let found =
-                resolve(name).into_iter().filter(|address| !address.is_loopback() && is_local(address));
-            match found.min_by_key(IpAddr::is_ipv6) {
-                Some(address) => return Ok(only(address)),
-                None => {
-                    log::info!("the host name {name} is not one of this host's addresses: offering them all")
-                }
+        } else if let Some(offer) = addresses.iter().find(|it| it.standing == Standing::Named) {
+            if wishes.host_list == HostList::Absent {
+                return Ok(Self::only(offer.ip));
             }
-        }
-        let mut real: Vec<_> = interfaces.iter().filter(|it| !it.address.is_loopback()).collect();
-        real.sort_by_key(|it| (it.is_bridge(), it.address.is_ipv6()));
-        let addresses: Vec<_> = real.iter().map(|it| it.address).collect();
-        Ok(if addresses.is_empty() {
-            only(Ipv4Addr::LOCALHOST.into())
         } else {
-            Self { bind: None, addresses }
+            // A name that leads to no interface may lead to a router that passes the ports on.
+            let translated = named.iter().filter(|&&ip| owner(ip).is_none() && is_allowed(ip));
+            addresses.splice(..0, translated.take(2).copied().map(outside));
+        }
+        if !addresses.is_empty() {
+            return Ok(Self { bind: None, addresses });
+        }
+        let mut loopbacks = [LOOPBACK].into_iter().chain(interfaces.iter().map(|it| it.address));
+        loopbacks.find(|&ip| is_allowed(ip)).map(Self::only).ok_or_else(|| {
+            let all = interfaces.iter().map(|it| format!("{} {}/{}", it.name, it.address, it.prefix_len));
+            ListenError::NoneAllowed(filter.as_str().into(), list(all))
         })
     }
 
-    pub fn listen(&self, (low, high): (i32, i32)) -> Result<(Socket, u16), ListenError> {
+    pub fn listen(&self, ports: &Wish<(i32, i32)>) -> Result<(Socket, u16), ListenError> {
+        let (low, high) = ports.value;
         let (first, last) = match (u16::try_from(low), u16::try_from(high)) {
             (Ok(first), Ok(last)) if first <= last => (first, last),
-            _ => return Err(ListenError::BadRange(low, high)),
+            _ => return Err(ListenError::BadRange(ports.name.clone(), low, high)),
         };
-        let has_v6 = self.addresses.iter().any(IpAddr::is_ipv6);
+        let has_v6 = self.addresses.iter().any(|it| it.ip.is_ipv6());
         let ip = self.bind.unwrap_or(if has_v6 {
             Ipv6Addr::UNSPECIFIED.into()
         } else {
@@ -170,7 +185,7 @@ impl Plan {
                 }
             }
         }
-        Err(ListenError::RangeFull(low, high))
+        Err(ListenError::RangeFull(ports.name.clone(), low, high))
     }
 }
 
@@ -200,16 +215,19 @@ fn bind(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// The addresses at which to call a card's owner, the likeliest first.
-pub fn candidates(card: &Card, own_host: u64, interfaces: &[Interface]) -> Vec<IpAddr> {
-    if card.host == own_host && card.listens_everywhere {
-        return vec![Ipv4Addr::LOCALHOST.into()];
+/// The one address that the wishes leave no doubt about.
+fn chosen_address(wishes: &Wishes, interfaces: &[Interface]) -> Result<Option<IpAddr>, ListenError> {
+    if let Wish { name: setting, value: Some(name) } = &wishes.interface {
+        let addresses = interfaces.iter().filter(|it| it.name == *name).map(|it| it.address);
+        return addresses.min_by_key(IpAddr::is_ipv6).map(Some).ok_or_else(|| {
+            let names = list(interfaces.iter().map(|it| it.name.clone()));
+            ListenError::NoInterface(setting.clone(), name.clone(), names)
+        });
     }
-    let mut addresses = card.addresses.clone();
-    // An address that this host has too would lead back here.
-    addresses.sort_by_key(|&address| {
-        let is_own = interfaces.iter().any(|it| it.address == address);
-        (is_own, !interfaces.iter().any(|it| !it.is_bridge() && it.is_neighbour(address)))
-    });
-    addresses
+    let literal = match wishes.host_name.as_deref() {
+        Some("localhost") => Some(LOOPBACK),
+        name => name.and_then(|name| name.parse().ok()),
+    };
+    // Beside other hosts, loopback only says where the launcher runs.
+    Ok(literal.filter(|ip: &IpAddr| !(ip.is_loopback() && wishes.host_list == HostList::ManyHosts)))
 }

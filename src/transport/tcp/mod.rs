@@ -2,9 +2,10 @@
 
 pub mod address;
 mod dial;
-mod health;
+pub mod health;
+pub mod interfaces;
+pub mod routes;
 mod streams;
 
-pub use dial::Dial;
-pub use health::{configure, is_silent};
+pub use dial::{Dial, DialFailure, Task};
 pub use streams::{Stream, Streams};

@@ -33,7 +33,7 @@ pub struct Stream {
     pub expects_more: bool,
     /// Whether the kernel holds back a part-filled packet. `MSG_MORE` would last only until the next ACK.
     is_corked: bool,
-    /// Set by a write; its owner clears it once everything has been acknowledged.
+    /// Set by a write; its owner clears it when it checks the connection's health.
     pub has_written: bool,
     /// How many bytes the kernel has taken.
     sent: u64,

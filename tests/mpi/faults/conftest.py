@@ -32,7 +32,7 @@ def fabric(guest, mpi):
 
 
 @pytest.fixture
-def cluster(guest, mpi):
+def cluster(mpi):
     # Soft-RoCE sends from the first network namespace only.
     mpi.transport = "tcp"
     with Cluster(mpi) as hosts:

@@ -1,5 +1,6 @@
 """Two test hosts on one link. Each is a process that holds namespaces, so nothing outlives it."""
 
+import os
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,20 +10,33 @@ from .common import shell
 ENTER = Path(__file__).with_name("enter-host")
 
 
+def hold(words):
+    """Starts a process that keeps the namespaces which `words` make, until its input closes."""
+    command = [*words, "sh", "-c", "echo ready; exec cat"]
+    holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert holder.stdout.readline() == b"ready\n", f"failed: {command}"
+    return holder
+
+
 class Host:
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, become_root):
         self.name = name
         self.names = folder / f"{name}.hosts"
         self.names.write_text("127.0.0.1 localhost\n")
-        set_up = 'hostname "$1"; mount --bind "$2" /etc/hosts; ip link set lo up; echo ready; exec cat'
-        self.holder = subprocess.Popen(
-            ["unshare", "--net", "--uts", "--mount", "sh", "-ec", set_up, "host", name, self.names],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self.holder.stdout.readline() == b"ready\n", f"could not make the host {name}"
+        self.holder = hold([*become_root, "unshare", "--net", "--uts", "--mount"])
         (folder / f"{name}.pid").write_text(str(self.holder.pid))
-        self.enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--uts", "--mount", f"--wd={folder}"]
+        target = f"--target={self.holder.pid}"
+        self.enter = [*become_root, "nsenter", target, "--net", "--uts", "--mount", f"--wd={folder}"]
+        self.shell(f"""
+            hostname {name}; ip link set lo up; mount --bind {self.names} /etc/hosts
+            echo 'hosts: files' >{name}.nss; mount --bind {folder}/{name}.nss /etc/nsswitch.conf
+        """)
+
+    def set_speeds(self, **speeds):
+        """Has sysfs show these, in Mb/s."""
+        self.shell("mount -t tmpfs speeds /sys/class/net")
+        for name, speed in speeds.items():
+            self.shell(f"mkdir /sys/class/net/{name}; echo {speed} >/sys/class/net/{name}/speed")
 
     def shell(self, script):
         shell(script, self.enter)
@@ -39,11 +53,20 @@ class Cluster(ExitStack):
         self.folder = mpi.folder
         self.hosts = []
         self.addresses = []
+        self.become_root = []
+        if not os.environ.get("FERRY_GUEST"):
+            owner = hold(["unshare", "--user", "--map-root-user"])
+            self.callback(owner.communicate, timeout=10)
+            self.become_root = ["nsenter", f"--target={owner.pid}", "--user", "--preserve-credentials"]
+
+    def make_host(self, name):
+        """A host on which no rank runs."""
+        host = Host(name, self.folder, self.become_root)
+        self.callback(host.holder.communicate, timeout=10)
+        return host
 
     def add_hosts(self, *names):
-        for name in names:
-            self.hosts.append(Host(name, self.folder))
-            self.callback(self.hosts[-1].holder.communicate, timeout=10)
+        self.hosts += map(self.make_host, names)
         return self.hosts
 
     def link(self, name, *addresses):
