@@ -68,28 +68,6 @@ static int connect_to_everyone(void)
     return error;
 }
 
-/* Runs at the end of MPI_Init, when every card can be read. */
-static int finish_init(void)
-{
-    char card[MPI_MAX_PORT_NAME];
-    bool has_card = MPIDI_Process.my_pg_rank != 0 && ferry_has_notices() &&
-        look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
-    ferry_announce(has_card ? card : NULL);
-    MPIR_Add_finalize(await_freed_receives, NULL, MPIR_FINALIZE_CALLBACK_PRIO + 1);
-    return flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
-}
-
-static int any_iprobe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPI_Status * status)
-{
-    return iprobe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, status);
-}
-
-static int any_improbe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPIR_Request ** message,
-                       MPI_Status * status)
-{
-    return improbe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, message, status);
-}
-
 /* The processes that freed receives wait for. A callback of ferry's may not contact them itself. */
 static MPIDI_VC_t *expected;
 
@@ -118,6 +96,28 @@ static int await_freed_receives(void *unused ATTRIBUTE((unused)))
     for (; expected; expected = our_vc(expected)->next)
         error = error ? error : try_contact(expected, "receiving from");
     return error;
+}
+
+/* Runs at the end of MPI_Init, when every card can be read. */
+static int finish_init(void)
+{
+    char card[MPI_MAX_PORT_NAME];
+    bool has_card = MPIDI_Process.my_pg_rank != 0 && ferry_has_notices() &&
+        look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
+    ferry_announce(has_card ? card : NULL);
+    MPIR_Add_finalize(await_freed_receives, NULL, MPIR_FINALIZE_CALLBACK_PRIO + 1);
+    return flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
+}
+
+static int any_iprobe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPI_Status * status)
+{
+    return iprobe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, status);
+}
+
+static int any_improbe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPIR_Request ** message,
+                       MPI_Status * status)
+{
+    return improbe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, message, status);
 }
 
 static int register_hooks(void)

@@ -132,6 +132,12 @@ FERRY_INLINE FerryBuffer lend(MPIR_Request * request)
     return buffer;
 }
 
+static void claim_wildcard(void *request)
+{
+    our_request(request)->is_claimed = true;
+    MPIDI_CH3U_Recvq_DP(request);
+}
+
 static int finish_posting(MPIR_Request * request, FerryFound found, const FerryStatus * status)
 {
     if (found == FERRY_FOUND_YES)
@@ -163,12 +169,6 @@ static void wildcard_posted(MPIR_Request * request)
     our_request(request)->is_claimed = false;
     if (uses_ferry(request->comm))
         post(request);
-}
-
-static void claim_wildcard(void *request)
-{
-    our_request(request)->is_claimed = true;
-    MPIDI_CH3U_Recvq_DP(request);
 }
 
 /* Surrenders the receive: one that ferry has matched is no longer in CH3's list. After a panic it may have failed, and
