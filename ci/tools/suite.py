@@ -22,6 +22,8 @@ from .selection import LISTS, NameList
 from .testlist import Entry, TestLists
 
 GUEST_TIME_LIMIT = 300
+# Those of ci/guest that can carry verbs.
+CARDS = ("mlx5-ib", "mlx5-roce", "hfi1", "bnxt", "e810")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
 
     add = parser.add_argument_group("how they run").add_argument
     add("--transport", choices=TRANSPORTS, default="tcp", help="verbs is in the guest; mpich is not ferry")
+    add("--card", choices=CARDS, help="with verbs, run under the stand-in for this card")
     add("--placement", choices=PLACEMENTS, default="nolocal", help="cliques adds shared memory")
     add("--env", type=options.setting, action="append", default=[], metavar="NAME=VALUE", help="for each job")
     add("--jobs", type=options.positive, default=1, metavar="N", help="entries that run side by side")
@@ -60,6 +63,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--resume and --rerun-failed need --results FILE")
     if arguments.results and arguments.results.exists() and not continuing:
         parser.error(f"{arguments.results} exists: add --resume or --rerun-failed, or remove it")
+    if arguments.card and arguments.transport != "verbs":
+        parser.error("--card needs --transport verbs")
     if arguments.transport != "verbs" and any(word.startswith("--guest-") for word in sys.argv):
         print("suite: the --guest options have no effect without --transport verbs", file=sys.stderr)
     return arguments
@@ -102,8 +107,10 @@ def choose(arguments: argparse.Namespace, programs: Programs) -> tuple[list[Entr
 def guest_command(arguments: argparse.Namespace, mpich: Mpich) -> list[str | Path]:
     guest: list[str | Path] = [CI / "guest", "--expect-packets"]
     guest += [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
+    if arguments.card:
+        guest += [f"--card={arguments.card}"]
     if arguments.guest_take_turns:
-        guest += ["--take-turns", "env", f"LD_PRELOAD={mpich.preload('pause')}"]
+        guest += ["--take-turns", "sh", "-c", 'LD_PRELOAD="$0 $LD_PRELOAD" exec "$@"', mpich.preload("pause")]
     # At fixed addresses QEMU need not translate the libraries anew, which halves a rank's start-up.
     return [*guest, "setarch", "--addr-no-randomize"]
 
@@ -152,7 +159,7 @@ def main() -> int:
 
     launcher = Launcher(mpich, arguments.transport, arguments.placement, dict(arguments.env))
     conditions = {"transport": launcher.transport, "placement": launcher.placement, "env": launcher.settings}
-    results = Results(arguments.results, conditions)
+    results = Results(arguments.results, conditions | ({"card": arguments.card} if arguments.card else {}))
     open_verdicts = (NOT_RUN, FAILED) if arguments.rerun_failed else (NOT_RUN,)
     to_run = [entry for entry in wanted if results.of(entry).verdict in open_verdicts]
     time_limit = arguments.time_limit or (GUEST_TIME_LIMIT if launcher.transport == "verbs" else None)

@@ -14,15 +14,20 @@ PROGRAMS := $(patsubst %.c,$(OUT)/%,$(call find,-name '*.c' ! -name 'preload_*')
 PRELOADS := $(patsubst %.c,$(OUT)/%.so,$(call find,-name 'preload_*.c'))
 
 .PHONY: all always
-all: $(PROGRAMS) $(PRELOADS)
+all: $(PROGRAMS) $(PRELOADS) $(OUT)/card.so
 
 $(PROGRAMS): $(OUT)/%: %.c $(HEADERS) Makefile $(OUT)/.mpich
 	@mkdir -p $(@D)
-	$(MPICC) $(FLAGS) $< -o $@
+	$(MPICC) $(FLAGS) $< -o $@ $(LDLIBS)
 
 $(PRELOADS): $(OUT)/%.so: %.c $(HEADERS) Makefile
 	@mkdir -p $(@D)
 	$(CC) $(FLAGS) -shared -fPIC $< -o $@ -ldl
+
+$(OUT)/card/%: LDLIBS := -libverbs
+
+$(OUT)/card.so: $(wildcard $(ROOT)/ci/card/*)
+	$(ROOT)/ci/card/build $@
 
 # Programs remember where their libmpi is, so another MPICH means another build.
 $(OUT)/.mpich: always

@@ -5,6 +5,8 @@ make -C tests/mpi
 ci/guest /usr/bin/python3 -m pytest tests/mpi --transport verbs
 """
 
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -18,6 +20,11 @@ def pytest_addoption(parser):
         choices=["tcp", "verbs", "mpich"],
         default="tcp",
         help="ferry's transport; `mpich` runs the portable tests on MPICH's own netmod, as a control",
+    )
+    parser.addoption(
+        "--card",
+        default=os.environ.get("FERRY_CARD"),
+        help="run every job under the stand-in for this card; by default that of ci/guest --card",
     )
     parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
 
@@ -43,9 +50,9 @@ def transport(request):
 
 
 @pytest.fixture
-def mpi(transport, tmp_path):
+def mpi(transport, tmp_path, request):
     """Starts jobs in the test's own folder, and ends those that the test leaves behind."""
-    launcher = Launcher(transport, tmp_path)
+    launcher = Launcher(transport, tmp_path, request.config.getoption("card"))
     yield launcher
     for job in launcher.jobs:
         job.kill()

@@ -15,6 +15,7 @@ MPICH = Path(os.environ.get("FERRY_MPICH") or ROOT / "target/mpich")
 PROGRAMS = ROOT / "target/mpi-tests"
 SETTING_PREFIX = "MPIR_CVAR_NEMESIS_FERRY_"
 LOG_LINE = re.compile(r"ferry\[[^\]]*:(\d+)\] (\w+): (.*)")
+CARD_SUMMARY = re.compile(r"card\[(\d+)\] summary: (.*)")
 
 
 def built(name):
@@ -22,6 +23,12 @@ def built(name):
     path = PROGRAMS / name
     assert path.exists(), f"{path} is missing: run make -C tests/mpi"
     return path
+
+
+def card_variables(card, staging=None):
+    """What makes a preloaded card.so stand in for a card. See docs/stand-in.md."""
+    staged = {f"FERRY_CARD_{name}": str(value) for name, value in (staging or {}).items()}
+    return {"FERRY_CARD": card, "FERRY_CARD_SUMMARY": "1"} | staged
 
 
 def descendants(pid):
@@ -61,6 +68,15 @@ class Result:
     def transports(self):
         """The transport that each rank named at start-up."""
         return re.findall(r"\btransport=(\w+)", "\n".join(self.log("info")))
+
+    @property
+    def cards(self):
+        """The stand-in's summary of each rank that ended normally, in order of rank."""
+        lines = sorted((int(rank), text) for rank, text in CARD_SUMMARY.findall(self.stderr))
+        return [
+            {name: int(value) if value.isdecimal() else value for name, value in re.findall(r"(\w+)=(\S+)", text)}
+            for _, text in lines
+        ]
 
     def total(self, variable):
         """A performance variable at finalize, without its `ferry_`, summed over the ranks."""
@@ -129,8 +145,9 @@ class Job:
 class Launcher:
     """The `mpi` fixture."""
 
-    def __init__(self, transport, folder):
+    def __init__(self, transport, folder, card=None):
         self.transport = transport
+        self.card = card
         self.folder = folder
         self.jobs = []
 
@@ -147,6 +164,8 @@ class Launcher:
         settings=None,
         env=None,
         preload=None,
+        card=None,
+        staging=None,
         hosts="127.0.0.1",
         outer=(),
         mpiexec=(),
@@ -160,6 +179,8 @@ class Launcher:
         cliques   deals the ranks into pretend nodes; without it every peer is remote
         settings  ferry's, without their prefix; None as a value unsets one, here and in `env`
         preload   a library for the ranks, such as "faults/preload_verbs"
+        card      runs the ranks under the stand-in for this card, instead of the launcher's own `card`
+        staging   the stand-in's variables, without their FERRY_CARD_
         prove     whether a checked wait demands that every rank named the transport
         """
         chosen = {"TRANSPORT": self.transport, "LOG": "info", "STATS": 1} | (settings or {})
@@ -167,13 +188,18 @@ class Launcher:
         if self.transport == "mpich":
             variables = {"MPIR_CVAR_NEMESIS_NETMOD": "tcp"}
         variables |= {"MPIR_CVAR_NUM_CLIQUES": cliques} if cliques else {"MPIR_CVAR_NOLOCAL": 1}
+        libraries = [preload] if preload else []
+        if card := card or self.card:
+            libraries.append("card")
+            variables |= card_variables(card, staging)
+        assert card or not staging, "staging needs a card"
         variables = {
             name: str(value) for name, value in (variables | (env or {})).items() if value is not None
         }
 
         words = [*outer, MPICH / "bin/mpiexec", "-hosts", hosts, *mpiexec]
-        if preload:
-            words += ["-genv", "LD_PRELOAD", built(f"{preload}.so")]
+        if libraries:
+            words += ["-genv", "LD_PRELOAD", ":".join(str(built(f"{name}.so")) for name in libraries)]
         words += ["-n", ranks, *inner, built(program), *arguments]
 
         def prove_path(result):
