@@ -63,8 +63,8 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
     return 0;
 }
 
-int _ibv_query_gid_ex(struct ibv_context *context, uint32_t number, uint32_t index, struct ibv_gid_entry *entry,
-                      uint32_t flags, size_t entry_size)
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t number, uint32_t index,
+                      struct ibv_gid_entry *entry, uint32_t flags, size_t entry_size)
 {
     LOCKED;
     const struct port *port = port_of(context, number);

@@ -307,7 +307,7 @@ struct qp {
     struct srq *srq;
     struct port *port;
 
-    /* The send queue, by each request's number: retired <= completed <= forwarded <= posted, until a flush. */
+    /* The send queue, by number: retired <= completed <= forwarded <= posted, until a flush. */
     struct send *sends;
     struct ibv_sge *entries;
     char *inline_bytes;

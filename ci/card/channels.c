@@ -38,7 +38,8 @@ void notify(struct cq *cq)
     if (!cq->is_armed || !cq->count)
         return;
     cq->is_armed = false;
-    add_news(&((struct channel *) cq->verbs.channel)->events, (struct ibv_async_event) { .element.cq = &cq->verbs });
+    add_news(&((struct channel *) cq->verbs.channel)->events,
+             (struct ibv_async_event) { .element.cq = &cq->verbs });
 }
 
 int ibv_get_cq_event(struct ibv_comp_channel *verbs, struct ibv_cq **which, void **user)

@@ -3,8 +3,8 @@
 
 enum { BATCH = 32, ENTRY_BYTES = 64 };
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *user, struct ibv_comp_channel *channel,
-                             int vector)
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *user,
+                             struct ibv_comp_channel *channel, int vector)
 {
     LOCKED;
     if (size < 1 || size > limits.max_cqe)

@@ -58,7 +58,8 @@ __be64 ibv_get_device_guid(struct ibv_device *device)
 
 static void study_carrier(struct ibv_context *real)
 {
-    if (REAL(ibv_query_device)(real, &carrier.limits) || REAL(ibv_query_port)(real, 1, (void *) &carrier.port))
+    if (REAL(ibv_query_device)(real, &carrier.limits) ||
+        REAL(ibv_query_port)(real, 1, (void *) &carrier.port))
         give_up("cannot query rxe0: %m");
     for (int index = 0; !IN6_IS_ADDR_V4MAPPED((struct in6_addr *) &carrier.gid.gid); index++) {
         if (index == carrier.port.gid_tbl_len)

@@ -91,7 +91,8 @@ void raise_port_event(const struct port *port, enum ibv_event_type type)
 
 static bool is_about_queue_pair(enum ibv_event_type type)
 {
-    return (type >= IBV_EVENT_QP_FATAL && type <= IBV_EVENT_PATH_MIG_ERR) || type == IBV_EVENT_QP_LAST_WQE_REACHED;
+    return (type >= IBV_EVENT_QP_FATAL && type <= IBV_EVENT_PATH_MIG_ERR) ||
+        type == IBV_EVENT_QP_LAST_WQE_REACHED;
 }
 
 /* False if there is none, or only one that the stand-in raises itself. */

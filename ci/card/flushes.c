@@ -26,7 +26,7 @@ void flush_sends(struct qp *qp)
 {
     while (qp->completed < qp->posted) {
         uint64_t number = qp->completed++;
-        struct ibv_wc wc = { .wr_id = send_numbered(qp, number)->request.wr_id, .status = IBV_WC_WR_FLUSH_ERR };
+        struct ibv_wc wc = { send_numbered(qp, number)->request.wr_id, .status = IBV_WC_WR_FLUSH_ERR };
         add_completion(qp->send_cq, (struct completion) { wc, qp, .send = number });
     }
     qp->has_failed_send = true;

@@ -124,7 +124,9 @@ static struct port *add_port(const char *name)
 
 static void set_kind(struct ibv_device *device, enum link link)
 {
-    device->node_type = link == IWARP ? IBV_NODE_RNIC : link == PROPRIETARY ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
+    device->node_type = link == IWARP ? IBV_NODE_RNIC
+        : link == PROPRIETARY         ? IBV_NODE_UNSPECIFIED
+                                      : IBV_NODE_CA;
     device->transport_type = link == IWARP ? IBV_TRANSPORT_IWARP
         : link == PROPRIETARY              ? IBV_TRANSPORT_UNSPECIFIED
                                            : IBV_TRANSPORT_IB;

@@ -39,7 +39,8 @@ static size_t pinned_by(const struct ibv_qp_cap *cap)
 {
     enum { BLOCK = 64, ENTRY = sizeof(struct ibv_sge) };
     size_t request = BLOCK + roundup(MAX(cap->max_inline_data, cap->max_send_sge * ENTRY), BLOCK);
-    return pinned_by_queue(cap->max_send_wr, request) + pinned_by_queue(cap->max_recv_wr, cap->max_recv_sge * ENTRY);
+    return pinned_by_queue(cap->max_send_wr, request) +
+        pinned_by_queue(cap->max_recv_wr, cap->max_recv_sge * ENTRY);
 }
 
 static struct ibv_qp *create_real(struct qp *qp, struct ibv_pd *pd)
@@ -65,8 +66,8 @@ static void open_queues(struct qp *qp)
     qp->entries = allocate(cap->max_send_wr, MAX(cap->max_send_sge, 1) * sizeof *qp->entries);
     qp->inline_bytes = allocate(inline_bytes, 1);
     if (inline_bytes && cap->max_inline_data > REAL_MAX_INLINE) {
-        qp->inline_mr =
-            REAL(ibv_reg_mr_iova2)(qp->real->pd, qp->inline_bytes, inline_bytes, (uintptr_t) qp->inline_bytes, 0);
+        char *start = qp->inline_bytes;
+        qp->inline_mr = REAL(ibv_reg_mr_iova2)(qp->real->pd, start, inline_bytes, (uintptr_t) start, 0);
         if (!qp->inline_mr)
             give_up("cannot register room for inline data: %m");
     }
@@ -86,7 +87,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     struct qp *qp = allocate(1, sizeof *qp);
     *qp = (struct qp) {
         .shape = shape, .send_cq = (struct cq *) shape.send_cq, .receive_cq = (struct cq *) shape.recv_cq,
-        .srq = (struct srq *) shape.srq, .retry_at = NEVER, .flush_at = NEVER, .pinned = pinned_by(&shape.cap),
+        .srq = (struct srq *) shape.srq, .retry_at = NEVER, .flush_at = NEVER,
+        .pinned = pinned_by(&shape.cap),
     };
     if (!(qp->real = create_real(qp, ((struct pd *) pd)->real))) {
         unpin(qp->pinned);

@@ -8,7 +8,8 @@ struct receive {
 
 void open_receive_queue(struct receive_queue *queue, unsigned depth, unsigned max_sge)
 {
-    *queue = (struct receive_queue) { allocate(depth, sizeof *queue->slots), .depth = depth, .max_sge = max_sge };
+    *queue = (struct receive_queue) { .depth = depth, .max_sge = max_sge };
+    queue->slots = allocate(depth, sizeof *queue->slots);
     TAILQ_INIT(&queue->free);
     TAILQ_INIT(&queue->posted);
     FOR_EACH(slot, queue->slots, depth)
@@ -33,7 +34,9 @@ static int admit(struct receive_queue *queue, const struct ibv_pd *pd, const str
     TAILQ_INSERT_TAIL(&queue->posted, slot, link);
     queue->unpolled++;
     slot->id = request->wr_id;
-    *real = (struct ibv_recv_wr) { RECEIVE_BIT | (slot - queue->slots), NULL, request->sg_list, request->num_sge };
+    *real = *request;
+    real->wr_id = RECEIVE_BIT | (slot - queue->slots);
+    real->next = NULL;
     return 0;
 }
 

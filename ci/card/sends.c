@@ -53,7 +53,8 @@ static uint64_t checked_length(const struct qp *qp, const struct ibv_send_wr *re
     if (request->send_flags & IBV_SEND_INLINE && is_fetch(request->opcode))
         broke(REQUESTS, "a read or an atomic operation is inline");
     if (request->send_flags & IBV_SEND_INLINE && length > qp->shape.cap.max_inline_data)
-        broke(REQUESTS, "%" PRIu64 " bytes are inline, and %u were granted", length, qp->shape.cap.max_inline_data);
+        broke(REQUESTS, "%" PRIu64 " bytes are inline, and %u were granted", length,
+              qp->shape.cap.max_inline_data);
     if (is_fetch(request->opcode) && !qp->attributes.max_rd_atomic && !has_stopped(qp))
         broke(REQUESTS, "a read or an atomic operation can never start, as max_rd_atomic is 0");
     return length;
@@ -94,7 +95,8 @@ static void enqueue(struct qp *qp, const struct ibv_send_wr *request, uint64_t l
         send->request.send_flags |= IBV_SEND_SIGNALED;
     if (send->request.send_flags & IBV_SEND_SIGNALED)
         qp->after_last_signalled = qp->posted;
-    if (qp->posted - MAX(qp->retired, qp->after_last_signalled) == qp->shape.cap.max_send_wr && !has_stopped(qp))
+    uint64_t unsignalled = qp->posted - MAX(qp->retired, qp->after_last_signalled);
+    if (unsignalled == qp->shape.cap.max_send_wr && !has_stopped(qp))
         broke(SEND_SLOTS, "queue pair %u is full, and nothing in it is signalled", qp->verbs.qp_num);
     qp->send_cq->owed++;
     summary.sends++;
@@ -157,7 +159,7 @@ void check_not_lent(uint32_t key)
             const struct send *send = send_numbered(qp, number);
             FOR_EACH(entry, send->request.sg_list, send->request.num_sge)
                 if (send->is_lent && entry->lkey == key)
-                    broke(BUFFERS, "the bytes of request %#" PRIx64 " were deregistered before its completion "
-                          "was polled", send->request.wr_id);
+                    broke(BUFFERS, "the bytes of request %#" PRIx64 " were deregistered before its "
+                          "completion was polled", send->request.wr_id);
         }
 }

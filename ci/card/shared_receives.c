@@ -50,7 +50,9 @@ int ibv_destroy_srq(struct ibv_srq *verbs)
 
 int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attributes, int mask)
 {
-    return mask & IBV_SRQ_MAX_WR ? EINVAL : REAL(ibv_modify_srq)(((struct srq *) srq)->real, attributes, mask);
+    if (mask & IBV_SRQ_MAX_WR)
+        return errno = EINVAL;
+    return REAL(ibv_modify_srq)(((struct srq *) srq)->real, attributes, mask);
 }
 
 int ibv_query_srq(struct ibv_srq *verbs, struct ibv_srq_attr *attributes)
@@ -107,7 +109,8 @@ bool take_shared_receive(struct srq *srq, uint64_t *real_id)
     if (!qp)
         give_up("cannot make a hidden queue pair: %m");
     struct ibv_qp_attr path = {
-        .path_mtu = IBV_MTU_256, .dest_qp_num = qp->qp_num, .ah_attr = carrier.path, .port_num = 1, .timeout = 20,
+        .path_mtu = IBV_MTU_256, .dest_qp_num = qp->qp_num, .ah_attr = carrier.path, .port_num = 1,
+        .timeout = 20,
     };
     int error = 0;
     for (path.qp_state = IBV_QPS_INIT; !error && path.qp_state <= IBV_QPS_RTS; path.qp_state++)

@@ -39,11 +39,12 @@ static bool is_allowed(enum ibv_qp_state from, enum ibv_qp_state to, int mask)
 static void merge(struct ibv_qp_attr *into, const struct ibv_qp_attr *from, int mask)
 {
 #define TAKE(bit, field) into->field = (mask & IBV_QP_##bit ? from : into)->field
-    TAKE(STATE, qp_state), TAKE(PKEY_INDEX, pkey_index), TAKE(PORT, port_num), TAKE(ACCESS_FLAGS, qp_access_flags);
+    TAKE(STATE, qp_state), TAKE(PKEY_INDEX, pkey_index), TAKE(PORT, port_num);
     TAKE(AV, ah_attr), TAKE(PATH_MTU, path_mtu), TAKE(DEST_QPN, dest_qp_num), TAKE(RQ_PSN, rq_psn);
     TAKE(MAX_DEST_RD_ATOMIC, max_dest_rd_atomic), TAKE(MIN_RNR_TIMER, min_rnr_timer), TAKE(SQ_PSN, sq_psn);
     TAKE(TIMEOUT, timeout), TAKE(RETRY_CNT, retry_cnt), TAKE(RNR_RETRY, rnr_retry);
     TAKE(MAX_QP_RD_ATOMIC, max_rd_atomic), TAKE(CUR_STATE, cur_qp_state);
+    TAKE(ACCESS_FLAGS, qp_access_flags);
 }
 
 static bool is_in_range(const struct ibv_qp_attr *it, const struct port *port)
@@ -76,8 +77,8 @@ static void record_path(const struct ibv_qp_attr *it, const struct port *port)
     summary.pkey = port->pkeys[it->pkey_index];
 }
 
-/* Whatever the path, Soft-RoCE is told its own address. The fabric decides what may go there, and what it lets
- * through must not be lost to a short timeout because the guest is slow. */
+/* Whatever the path, Soft-RoCE is told its own address. The fabric decides what may go there, and what it
+ * lets through must not be lost to a short timeout because the guest is slow. */
 static int modify_real(struct qp *qp, struct ibv_qp_attr attributes, int mask)
 {
     enum { ABOUT_A_SECOND = 18 };
@@ -128,7 +129,8 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *wanted, int mask)
     return 0;
 }
 
-int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask, struct ibv_qp_init_attr *shape)
+int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask,
+                 struct ibv_qp_init_attr *shape)
 {
     LOCKED;
     struct qp *qp = (struct qp *) verbs;
@@ -142,4 +144,11 @@ int ibv_query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attributes, int mask,
     attributes->cap = qp->shape.cap;
     *shape = qp->shape;
     return 0;
+}
+
+/* Rule 10 sees to it that no write is. */
+int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t flags)
+{
+    (void) qp, (void) opcode, (void) flags;
+    return false;
 }

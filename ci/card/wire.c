@@ -34,13 +34,15 @@ static struct ibv_send_wr *add(struct batch *batch, const struct send *send, uin
 /* Immediate data reports the length of its request, so such a write stays whole. */
 static bool is_to_be_split(const struct send *send)
 {
-    return send->request.opcode == IBV_WR_RDMA_WRITE && send->request.num_sge == 1 && send->length >= PIECES &&
-        settings.split && draw(PLACEMENT) % settings.split == 0;
+    return send->request.opcode == IBV_WR_RDMA_WRITE && send->request.num_sge == 1 &&
+        send->length >= PIECES && settings.split && draw(PLACEMENT) % settings.split == 0;
 }
 
 static void add_in_pieces(struct batch *batch, const struct send *send, uint64_t number)
 {
-    static const unsigned char orders[][PIECES] = { { 0, 2, 1 }, { 1, 0, 2 }, { 1, 2, 0 }, { 2, 0, 1 }, { 2, 1, 0 } };
+    static const unsigned char orders[][PIECES] = {
+        { 0, 2, 1 }, { 1, 0, 2 }, { 1, 2, 0 }, { 2, 0, 1 }, { 2, 1, 0 },
+    };
     const unsigned char *order = orders[draw(PLACEMENT) % COUNT_OF(orders)];
     uint32_t cuts[PIECES + 1] = { 0, 1 + draw(PLACEMENT) % (send->length - 2), 0, send->length };
     cuts[2] = cuts[1] + 1 + draw(PLACEMENT) % (send->length - cuts[1] - 1);

@@ -74,7 +74,10 @@ class Result:
         """The stand-in's summary of each rank that ended normally, in order of rank."""
         lines = sorted((int(rank), text) for rank, text in CARD_SUMMARY.findall(self.stderr))
         return [
-            {name: int(value) if value.isdecimal() else value for name, value in re.findall(r"(\w+)=(\S+)", text)}
+            {
+                name: int(value) if value.isdecimal() else value
+                for name, value in re.findall(r"(\w+)=(\S+)", text)
+            }
             for _, text in lines
         ]
 

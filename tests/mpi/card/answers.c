@@ -11,7 +11,8 @@ static void send_and_receive(unsigned length, unsigned flags)
     if (flags & INLINE)
         memset(a.buffer, 0, length);
     struct ibv_wc wc = expect(&b, UINT64_MAX, IBV_WC_SUCCESS);
-    CHECK(wc.opcode == IBV_WC_RECV && wc.byte_len == length && wc.wc_flags & IBV_WC_WITH_IMM && wc.imm_data == 77);
+    CHECK(wc.opcode == IBV_WC_RECV && wc.byte_len == length);
+    CHECK(wc.wc_flags & IBV_WC_WITH_IMM && wc.imm_data == 77);
     VERIFY(b.buffer, length, length);
     expect(&a, length, IBV_WC_SUCCESS);
 }
@@ -123,7 +124,7 @@ static void exhaustion(void)
     printf("%d %d\n", queue_pairs, registrations);
 }
 
-/* The argument is the flush's delay in milliseconds. The receives are the queue pair's own, or it holds two. */
+/* The argument is the flush's delay in milliseconds. Prints the ids that are flushed. */
 static void late_flush(void)
 {
     prepare_ends(0);
@@ -196,5 +197,6 @@ int main(int argc, char **argv)
 {
     return RUN_ONE(argc, argv, SCENARIO(legal), SCENARIO(limits), SCENARIO(bad_transitions),
                    SCENARIO(slots_wait_for_the_poll), SCENARIO(undefined_fields), SCENARIO(exhaustion),
-                   SCENARIO(late_flush), SCENARIO(destruction_before_the_flush), SCENARIO(last_byte_lands_early));
+                   SCENARIO(late_flush), SCENARIO(destruction_before_the_flush),
+                   SCENARIO(last_byte_lands_early));
 }

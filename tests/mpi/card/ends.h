@@ -85,8 +85,8 @@ static inline void find_path(struct end *from, const struct end *to)
     CHECK_EQ(ibv_query_port(to->context, to->port, &there), 0);
     from->path = (struct ibv_qp_attr) {
         .port_num = from->port, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
-        .path_mtu = here.active_mtu, .dest_qp_num = to->qp->qp_num, .max_dest_rd_atomic = 1, .min_rnr_timer = 12,
-        .timeout = 18, .retry_cnt = 7, .rnr_retry = 7, .max_rd_atomic = 1,
+        .path_mtu = here.active_mtu, .dest_qp_num = to->qp->qp_num, .max_dest_rd_atomic = 1,
+        .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7, .rnr_retry = 7, .max_rd_atomic = 1,
         .ah_attr = { .grh = { best_gid(to).gid, 0, best_gid(from).gid_index, 64, 0 }, .dlid = there.lid,
                      .is_global = here.flags & IBV_QPF_GRH_REQUIRED, .port_num = from->port },
     };
@@ -142,12 +142,16 @@ static inline int post(struct ibv_send_wr request)
     return ibv_post_send(a.qp, &request, &refused);
 }
 
-static inline int post_write(unsigned length, unsigned flags) { return post(request(IBV_WR_RDMA_WRITE, length, flags)); }
+static inline int post_write(unsigned length, unsigned flags)
+{
+    return post(request(IBV_WR_RDMA_WRITE, length, flags));
+}
 
 static inline int post_receive(struct end *end, uint64_t id, unsigned length)
 {
     struct ibv_recv_wr receive = { id, NULL, bytes_of(end, length), 1 }, *refused;
-    return end->srq ? ibv_post_srq_recv(end->srq, &receive, &refused) : ibv_post_recv(end->qp, &receive, &refused);
+    return end->srq ? ibv_post_srq_recv(end->srq, &receive, &refused)
+                    : ibv_post_recv(end->qp, &receive, &refused);
 }
 
 static inline struct ibv_wc next_completion(struct end *end)

@@ -6,7 +6,7 @@
 /* One try, of a few milliseconds. */
 static void be_impatient(void) { a.path.timeout = 10, a.path.retry_cnt = 0; }
 
-/* The first argument says what to do to the right path. The others are lengths to write: prints their fates. */
+/* The arguments say what to do to the right path, and then what lengths to write. Prints their fates. */
 static void write_over(void)
 {
     prepare_ends(0);
@@ -45,22 +45,24 @@ static void print_file(const struct end *end, const char *name)
 static void print_port(const struct end *end)
 {
     struct ibv_port_attr port;
-    struct ibv_gid_entry gid = best_gid(end);
+    struct ibv_gid_entry gid = best_gid(end), beyond;
     union ibv_gid plain;
     __be16 pkey;
-    CHECK(!ibv_query_port(end->context, end->port, &port) && !ibv_query_pkey(end->context, end->port, 0, &pkey));
+    CHECK(!ibv_query_port(end->context, end->port, &port));
+    CHECK(!ibv_query_pkey(end->context, end->port, 0, &pkey));
     CHECK(!ibv_query_gid(end->context, end->port, gid.gid_index, &plain) && !memcmp(&plain, &gid.gid, 16));
-    CHECK_EQ(ibv_query_gid_ex(end->context, end->port, gid.gid_index + 1, &(struct ibv_gid_entry) { 0 }, 0), ENODATA);
+    CHECK_EQ(ibv_query_gid_ex(end->context, end->port, gid.gid_index + 1, &beyond, 0), ENODATA);
     printf("%s:%d link=%d lid=%d manager=%d pkey=%#x gid=%s type=%d\n", end->context->device->name, end->port,
-           port.link_layer, port.lid, port.sm_lid, ntohs(pkey), inet_ntop(AF_INET6, &plain, (char[64]) { 0 }, 64),
-           gid.gid_type);
+           port.link_layer, port.lid, port.sm_lid, ntohs(pkey),
+           inet_ntop(AF_INET6, &plain, (char[64]) { 0 }, 64), gid.gid_type);
 }
 
 static void describe(void)
 {
     open_end(&a), open_end(&b);
     print_port(&a), print_port(&b);
-    print_file(&b, "ports/1/rate"), print_file(&b, "ports/1/gid_attrs/types/3"), print_file(&b, "tc/1/traffic_class");
+    print_file(&b, "ports/1/rate"), print_file(&b, "ports/1/gid_attrs/types/3");
+    print_file(&b, "tc/1/traffic_class");
 }
 
 /* The port goes down at the first send, for as many milliseconds as the argument says. */

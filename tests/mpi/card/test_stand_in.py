@@ -23,7 +23,9 @@ def run(tmp_path):
         program, *arguments = command.split()
         variables = card_variables(card, staging) | {"LD_PRELOAD": built("card.so")}
         words = [built(f"card/{program}"), *arguments]
-        ended = subprocess.run(words, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        ended = subprocess.run(
+            words, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=120
+        )
         result = Result(command, ended.returncode, ended.stdout.strip(), ended.stderr)
         assert result.status == status, result
         return result
@@ -93,9 +95,11 @@ def test_exhaustion(run, staging, fitted):
     assert run("answers exhaustion", **staging).stdout == fitted
 
 
-@mark.parametrize(("card", "flushed", "lost"), [("mlx5-ib", "1 2 3", 0), ("e810", "1 2 3", 0), ("bnxt", "3", 2)])
+@mark.parametrize(
+    ("card", "flushed", "lost"), [("mlx5-ib", "1 2 3", 0), ("e810", "1 2 3", 0), ("bnxt", "3", 2)]
+)
 def test_flush_comes_late(run, card, flushed, lost):
-    result = run("answers late_flush 100", card, FLUSH_MS=100, FLUSH_RECEIVES=2)
+    result = run("answers late_flush 100", card, FLUSH_MS=100, FLUSH_RECEIVES=3)
     assert (result.stdout, result.cards[0]["lost_receives"]) == (flushed, lost)
 
 

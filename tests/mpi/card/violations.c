@@ -63,7 +63,8 @@ static void receive_outside_key(void)
 static void empty_behind_bytes(void)
 {
     connect_ends(0);
-    struct ibv_send_wr first = request(IBV_WR_RDMA_WRITE, 8, 0), second = request(IBV_WR_RDMA_WRITE, 0, SIGNALLED);
+    struct ibv_send_wr first = request(IBV_WR_RDMA_WRITE, 8, 0);
+    struct ibv_send_wr second = request(IBV_WR_RDMA_WRITE, 0, SIGNALLED);
     first.next = &second;
     post(first);
 }
@@ -95,8 +96,9 @@ static void unacknowledged_event(void)
 
 int main(int argc, char **argv)
 {
-    return RUN_ONE(argc, argv, SCENARIO(send_before_rts), SCENARIO(receive_before_init), SCENARIO(nothing_signalled),
-                   SCENARIO(small_completion_queue), SCENARIO(empty_entry), SCENARIO(excess_inline),
-                   SCENARIO(send_outside_key), SCENARIO(receive_outside_key), SCENARIO(empty_behind_bytes),
-                   SCENARIO(changed_buffer), SCENARIO(early_deregistration), SCENARIO(unacknowledged_event));
+    return RUN_ONE(argc, argv, SCENARIO(send_before_rts), SCENARIO(receive_before_init),
+                   SCENARIO(nothing_signalled), SCENARIO(small_completion_queue), SCENARIO(empty_entry),
+                   SCENARIO(excess_inline), SCENARIO(send_outside_key), SCENARIO(receive_outside_key),
+                   SCENARIO(empty_behind_bytes), SCENARIO(changed_buffer), SCENARIO(early_deregistration),
+                   SCENARIO(unacknowledged_event));
 }
