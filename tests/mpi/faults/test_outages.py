@@ -1,5 +1,6 @@
 """A link that goes away under connections in every state, for a while or for good."""
 
+import subprocess
 import time
 
 import pytest
@@ -7,16 +8,16 @@ import pytest
 from .common import heavy
 
 RANKS = 8
-# A black hole, a route that is gone, and a host that does not answer ARP.
+# For `ip`: a black hole, a route that is gone, and a host that does not answer ARP.
 CUTS = {
     "silent": (
-        "ip neighbour replace 198.19.0.2 lladdr 02:00:00:00:00:01 dev eth0",
-        "ip neighbour delete 198.19.0.2 dev eth0",
+        "neighbour replace 198.19.0.2 lladdr 02:00:00:00:00:01 dev eth0",
+        "neighbour delete 198.19.0.2 dev eth0",
     ),
-    "down": ("ip link set eth0 down", "ip link set eth0 up"),
+    "down": ("link set eth0 down", "link set eth0 up"),
     "absent": (
-        "ip route add 198.19.0.2 via 198.19.0.3",
-        "ip route delete 198.19.0.2",
+        "route add 198.19.0.2 via 198.19.0.3",
+        "route delete 198.19.0.2",
     ),
 }
 
@@ -50,7 +51,14 @@ def await_flags(job, cluster, pattern, count, seconds):
 def test_short_outage_ends_nothing(cluster, cut, timeout, outage):
     job = start(cluster, timeout)
     breaks, mends = CUTS[cut]
-    cluster.hosts[0].shell(f"sleep 1; {breaks}; touch broken; sleep {outage}; {mends}; touch mended")
+    # One process does both, since starting another may take seconds that would lengthen the outage.
+    words = [*cluster.hosts[0].enter, "ip", "-oneline", "-batch", "-"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ip:
+        for pause, command, flag in (1, breaks, "broken"), (outage, mends, "mended"):
+            time.sleep(pause)
+            print(command, "link show lo", sep="\n", file=ip.stdin, flush=True)
+            assert ip.stdout.readline()
+            (cluster.folder / flag).touch()
     await_flags(job, cluster, "[sl][uo]*[0-9]", RANKS, 40)
     assert not list(cluster.folder.glob("lost?")), job.so_far()
     (cluster.folder / "judged").touch()
@@ -60,6 +68,6 @@ def test_short_outage_ends_nothing(cluster, cut, timeout, outage):
 @pytest.mark.parametrize("cut", [pytest.param("silent", marks=pytest.mark.tcp), *map(heavy, CUTS)])
 def test_lasting_cut_is_noticed(cluster, cut):
     job = start(cluster, 2)
-    cluster.hosts[0].shell(f"{CUTS[cut][0]}; touch broken")
+    cluster.hosts[0].shell(f"ip {CUTS[cut][0]}; touch broken")
     # The idle pair's receiver, and the senders of the others.
     await_flags(job, cluster, "lost[1246]", 4, 40)
