@@ -3,6 +3,7 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
@@ -25,11 +26,20 @@ pub fn huge_page_size() -> Option<usize> {
 
 /// How many bytes this process may pin, if anything limits that.
 pub fn locked_memory_limit() -> Option<usize> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (limit != RLIM_INFINITY && !may_ignore_locked_memory_limit()).then_some(limit as usize)
+}
+
+/// The capability counts only in the first user namespace, and so not for root in a rootless container.
+fn may_ignore_locked_memory_limit() -> bool {
     const CAP_IPC_LOCK: u64 = 1 << 14;
+    /// The kernel fixes this inode number. A map of user ids would not tell, as any namespace can have a full one.
+    const FIRST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
     let capabilities =
         field("/proc/self/status", "CapEff:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (limit != RLIM_INFINITY && capabilities.unwrap_or(0) & CAP_IPC_LOCK == 0).then_some(limit as usize)
+    let is_nested =
+        std::fs::metadata("/proc/self/ns/user").is_ok_and(|file| file.ino() != FIRST_USER_NAMESPACE);
+    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !is_nested
 }
 
 /// Zeroed, page-aligned memory that never moves.
