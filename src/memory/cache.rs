@@ -1,13 +1,17 @@
 //! Registrations of user memory: bounded in bytes, and kept for reuse while their pages provably stay put.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use slab::Slab;
+use super::Watch;
+use super::registry::Registry;
 
-use super::watch::private_mappings;
-use super::{Watch, page_size};
+/// A rank that is in MPI unpins for itself meanwhile, and a run of unmaps wakes the sweeper only once.
+const SWEEP_DELAY: Duration = Duration::from_millis(2);
 
 /// What a registration allows. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,170 +33,115 @@ pub enum Refusal {
     Device(io::Error),
 }
 
-struct Entry<R> {
-    registration: R,
-    bytes: Range<usize>,
-    /// Where one mapping ends and the next begins, as in a heap that has grown.
-    seams: Box<[usize]>,
-    access: Access,
-    leases: u32,
-    last_used: u64,
-    is_cached: bool,
-}
-
 pub struct Cache<R> {
-    entries: Slab<Entry<R>>,
-    /// The cached entries by first byte. They never overlap.
-    cached: BTreeMap<usize, usize>,
-    watch: Option<Watch>,
-    max_bytes: usize,
-    max_entries: usize,
-    page: usize,
-    pub pinned_bytes: usize,
+    /// The registrations that transfers hold, by lease. The idle ones are in the registry.
+    leased: Vec<Option<R>>,
+    registry: Arc<Mutex<Registry<R>>>,
+    _sweeper: Option<Sweeper>,
+    pinned_bytes: Arc<AtomicUsize>,
     pub hits: u64,
     pub misses: u64,
 }
 
-impl<R> Cache<R> {
+impl<R: Send + 'static> Cache<R> {
     /// Without a watch, nothing outlives its lease.
     pub fn new(watch: Option<Watch>, max_bytes: usize, max_entries: usize) -> Self {
-        let (entries, cached, page) = (Slab::new(), BTreeMap::new(), page_size());
-        Self { entries, cached, watch, max_bytes, max_entries, page, pinned_bytes: 0, hits: 0, misses: 0 }
+        let pinned_bytes = Arc::default();
+        let registry = Arc::new(Mutex::new(Registry::new(max_bytes, max_entries, Arc::clone(&pinned_bytes))));
+        let sweeper = watch.and_then(|watch| {
+            let sweeper = Sweeper::start(watch, &registry);
+            sweeper.inspect_err(|error| log::info!("the registration cache is off: no thread: {error}")).ok()
+        });
+        Self { leased: Vec::new(), registry, _sweeper: sweeper, pinned_bytes, hits: 0, misses: 0 }
     }
 
     pub fn registration(&self, lease: Lease) -> &R {
-        &self.entries[lease.0 as usize].registration
+        self.leased[lease.0 as usize].as_ref().expect("a lease holds its registration")
+    }
+
+    /// Takes no lock, so a signal handler may ask.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Whether registering these bytes is likely to serve more than one transfer. It makes no system call, and so
+    /// learns only from [`Self::acquire`] what cannot be kept; now and then it says yes to have that tried again.
+    pub fn may_keep(&mut self, bytes: Range<usize>) -> bool {
+        lock(&self.registry).may_keep(&bytes)
     }
 
     pub fn acquire(
         &mut self,
         bytes: Range<usize>,
         access: Access,
-        mut register: impl FnMut(Range<usize>, Access) -> io::Result<R>,
+        register: impl FnMut(Range<usize>, Access) -> io::Result<R>,
     ) -> Result<Lease, Refusal> {
-        let now = self.hits + self.misses;
-        if let Some(key) = self.find(&bytes, access) {
+        let mut registry = lock(&self.registry);
+        let key = if let Some(key) = registry.find(&bytes, access) {
             self.hits += 1;
-            self.entries[key].leases += 1;
-            self.entries[key].last_used = now;
-            return Ok(Lease(key as u32));
-        }
-        self.misses += 1;
-        self.forget_overlapping(&bytes);
-        let pages = self.pages(&bytes);
-        while self.pinned_bytes + pages.len() > self.max_bytes {
-            self.evict().ok_or(Refusal::OverLimit)?;
-        }
-        let has_room = self.cached.len() < self.max_entries || self.evict().is_some();
-        let registration = loop {
-            match register(bytes.clone(), access) {
-                Ok(registration) => break registration,
-                // Another part of the process may be using up the locked-memory limit.
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && self.evict().is_some() => {}
-                Err(error) => return Err(Refusal::Device(error)),
-            }
+            key
+        } else {
+            self.misses += 1;
+            registry.insert(bytes, access, register)?
         };
-        // Nothing can change the pages since they were pinned: the user has lent them to this transfer.
-        let seams = (has_room && access > Access::ReadOnly).then(|| self.start_watching(&pages)).flatten();
-        let (is_cached, seams) = (seams.is_some(), seams.unwrap_or_default());
-        self.pinned_bytes += pages.len();
-        let start = bytes.start;
-        let key = self.entries.insert(Entry {
-            registration,
-            bytes,
-            seams,
-            access,
-            leases: 1,
-            last_used: now,
-            is_cached,
-        });
-        if is_cached {
-            self.cached.insert(start, key);
+        if let Some(registration) = registry.lend(key, self.hits + self.misses) {
+            self.leased.resize_with(self.leased.len().max(key + 1), || None);
+            self.leased[key] = Some(registration);
         }
         Ok(Lease(key as u32))
     }
 
     pub fn release(&mut self, lease: Lease) {
-        self.entries[lease.0 as usize].leases -= 1;
-        self.drop_if_unused(lease.0 as usize);
+        let key = lease.0 as usize;
+        lock(&self.registry).take_back(key, &mut self.leased[key]);
     }
 
-    /// Unpins what the program has unmapped.
+    /// Unpins now what the program has unmapped.
     pub fn apply_changes(&mut self) {
-        while let Some(change) = self.watch.as_ref().and_then(Watch::next_change) {
-            self.forget_overlapping(&change);
-        }
-    }
-
-    fn find(&mut self, bytes: &Range<usize>, access: Access) -> Option<usize> {
-        self.apply_changes();
-        let (_, &key) = self.cached.range(..=bytes.start).next_back()?;
-        let entry = &self.entries[key];
-        if entry.bytes.end < bytes.end || entry.access < access {
-            return None;
-        }
-        let is_intact = self.is_intact(entry);
-        self.apply_changes();
-        (is_intact && self.entries.get(key)?.is_cached).then_some(key)
-    }
-
-    /// Returns the seams of the pages, if they can be watched.
-    fn start_watching(&mut self, pages: &Range<usize>) -> Option<Box<[usize]>> {
-        let watch = self.watch.as_ref()?;
-        if watch.is_intact(pages) {
-            // Watched already; this fails if it is by another library.
-            return watch.add(pages).then(Box::default);
-        }
-        let bounds = private_mappings(pages)?;
-        let [start, ref seams @ .., end] = *bounds else { return None };
-        // A mapping that has silently taken an entry's place must not pass for the old one once it is watched.
-        let inside = self.cached.range(..end).rev().map(|(_, &key)| (key, &self.entries[key]));
-        let inside = inside.take_while(|(_, entry)| entry.bytes.end > start);
-        let stale: Vec<_> = inside.filter(|(_, entry)| !self.is_intact(entry)).map(|(key, _)| key).collect();
-        let is_watched = watch.add(&(start..end));
-        stale.into_iter().for_each(|key| self.forget(key));
-        is_watched.then(|| seams.into())
-    }
-
-    fn is_intact(&self, entry: &Entry<R>) -> bool {
-        let Range { mut start, end } = self.pages(&entry.bytes);
-        let mut pieces = entry.seams.iter().chain([&end]).map(|&end| std::mem::replace(&mut start, end)..end);
-        self.watch.as_ref().is_some_and(|watch| pieces.all(|piece| watch.is_intact(&piece)))
-    }
-
-    fn pages(&self, bytes: &Range<usize>) -> Range<usize> {
-        bytes.start / self.page * self.page..bytes.end.next_multiple_of(self.page)
-    }
-
-    fn overlapping(&self, bytes: &Range<usize>) -> Option<usize> {
-        let (_, &key) = self.cached.range(..bytes.end).next_back()?;
-        (self.entries[key].bytes.end > bytes.start).then_some(key)
-    }
-
-    fn forget_overlapping(&mut self, bytes: &Range<usize>) {
-        while let Some(key) = self.overlapping(bytes) {
-            self.forget(key);
-        }
+        lock(&self.registry).apply_changes();
     }
 
     /// Drops the idle entry that has gone unused for longest.
     pub fn evict(&mut self) -> Option<()> {
-        let idle = self.entries.iter().filter(|(_, entry)| entry.leases == 0);
-        let (key, _) = idle.min_by_key(|(_, entry)| entry.last_used)?;
-        self.forget(key);
-        Some(())
+        lock(&self.registry).evict()
     }
+}
 
-    fn forget(&mut self, key: usize) {
-        self.entries[key].is_cached = false;
-        self.cached.remove(&self.entries[key].bytes.start);
-        self.drop_if_unused(key);
+fn lock<R>(registry: &Mutex<Registry<R>>) -> MutexGuard<'_, Registry<R>> {
+    registry.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The thread that unpins freed memory while the rank computes.
+///
+/// The watch's reader cannot do that. Deregistering calls `free`, and a thread that is inside `free` may hold the
+/// allocator's lock until the reader has read its unmap.
+struct Sweeper {
+    watch: Arc<Watch>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Sweeper {
+    fn start<R: Send + 'static>(watch: Watch, registry: &Arc<Mutex<Registry<R>>>) -> io::Result<Self> {
+        let watch = Arc::new(watch);
+        let thread = crate::process::thread::spawn("ferry-unpin", {
+            let (watch, registry) = (Arc::clone(&watch), Arc::clone(registry));
+            move || {
+                while watch.wait_for_change() {
+                    std::thread::sleep(SWEEP_DELAY);
+                    lock(&registry).apply_changes();
+                }
+            }
+        })?;
+        lock(registry).start_caching(Arc::clone(&watch));
+        Ok(Self { watch, thread: Some(thread) })
     }
+}
 
-    fn drop_if_unused(&mut self, key: usize) {
-        if self.entries[key].leases == 0 && !self.entries[key].is_cached {
-            let entry = self.entries.remove(key);
-            self.pinned_bytes -= self.pages(&entry.bytes).len();
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        self.watch.end_waiting();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
         }
     }
 }

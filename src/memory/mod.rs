@@ -2,8 +2,11 @@
 
 mod buffer;
 mod cache;
+mod coverage;
+mod layout;
 mod mapping;
 mod pool;
+mod registry;
 mod watch;
 
 pub use buffer::Buffer;

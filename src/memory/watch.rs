@@ -7,8 +7,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -24,7 +24,10 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
 const IOCTL_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x3F);
 const IOCTL_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x00);
+const IOCTL_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xAA, 0x01);
 const IOCTL_ZEROPAGE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x04);
+const IOCTL_CONTINUE: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xAA, 0x07);
+const IOCTL_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x06);
 
 const MAX_CHANGES: usize = 256;
 
@@ -42,6 +45,10 @@ struct Shared {
     stop: EventFd,
     /// Never reallocated: the thread that waits for the reader may hold the allocator's lock.
     changes: Mutex<Vec<Range<usize>>>,
+    changed: Condvar,
+    is_waiting_over: AtomicBool,
+    /// Where the watched part of the heap ends, or 0.
+    heap_end: AtomicUsize,
 }
 
 pub struct Watch {
@@ -60,13 +67,16 @@ impl Watch {
             file: unsafe { File::from_raw_fd(descriptor as i32) },
             stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
             changes: Mutex::new(Vec::with_capacity(MAX_CHANGES)),
+            changed: Condvar::new(),
+            is_waiting_over: AtomicBool::new(false),
+            heap_end: AtomicUsize::new(0),
         });
         static AT_FORK: Once = Once::new();
         // SAFETY: the handler makes one async-signal-safe call.
         AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
         NOT_FOR_CHILDREN.store(descriptor as i32, Ordering::Relaxed);
         let mut watch = Self { shared: Arc::clone(&shared), reader: None };
-        watch.control(IOCTL_API, [API, FEATURES, 0, 0])?;
+        watch.shared.control(IOCTL_API, [API, FEATURES, 0, 0])?;
         watch.reader = Some(crate::process::thread::spawn("ferry-watch", move || shared.read_events())?);
         watch.prove()?;
         Ok(watch)
@@ -77,24 +87,27 @@ impl Watch {
         trial.bytes_mut(0..1)[0] = 1;
         let start = trial.pointer(&(0..1)).addr();
         let page = start..start + page_size();
-        self.control(IOCTL_REGISTER, [start as u64, page.len() as u64, MODE_WRITE_PROTECT, 0])?;
-        let was_intact = self.is_intact(&page);
+        self.shared.control_range(IOCTL_REGISTER, &page, MODE_WRITE_PROTECT)?;
+        let was_intact = self.is_intact(&page) && self.is_anonymous(&page);
         drop(trial);
         let seen = was_intact && self.next_change() == Some(page.clone()) && !self.is_intact(&page);
         if seen { Ok(()) } else { Err(io::Error::other("a trial unmap went unnoticed")) }
     }
 
-    fn control(&self, request: libc::Ioctl, mut words: [u64; 4]) -> nix::Result<()> {
-        // SAFETY: no request used here takes more than four words, and none changes what a page holds.
-        let result = unsafe { libc::ioctl(self.shared.file.as_raw_fd(), request, words.as_mut_ptr()) };
-        nix::errno::Errno::result(result).map(drop)
+    /// Watches a range for as long as it is mapped. One that ends within a mapping splits it.
+    pub fn add(&self, range: &Range<usize>) -> bool {
+        let is_added = self.shared.control_range(IOCTL_REGISTER, range, MODE_WRITE_PROTECT).is_ok();
+        let tip = heap_tip();
+        if is_added && (tip.start..=tip.end).contains(&range.end) {
+            self.shared.heap_end.store(range.end, Ordering::Relaxed);
+        }
+        is_added
     }
 
-    /// Watches whole mappings for as long as they last. Watching a part would split its mapping, and the
-    /// program's own `mremap` would then fail.
-    pub fn add(&self, mappings: &Range<usize>) -> bool {
-        self.control(IOCTL_REGISTER, [mappings.start as u64, mappings.len() as u64, MODE_WRITE_PROTECT, 0])
-            .is_ok()
+    /// Whether a page may still be watched. Asks to lift a protection that was never set.
+    pub fn covers(&self, page: usize) -> bool {
+        let answer = self.shared.control_range(IOCTL_WRITEPROTECT, &(page..page + page_size()), 0);
+        answer != Err(nix::Error::ENOENT)
     }
 
     /// Whether pinned pages are still one watched mapping, with no event on its way.
@@ -103,16 +116,54 @@ impl Watch {
     /// address before its event is read. Asking to fill the range tells both apart from the healthy answer,
     /// that its first page is there already. Call this before [`Self::next_change`].
     pub fn is_intact(&self, pages: &Range<usize>) -> bool {
-        self.control(IOCTL_ZEROPAGE, [pages.start as u64, pages.len() as u64, 0, 0])
-            == Err(nix::Error::EEXIST)
+        self.shared.control_range(IOCTL_ZEROPAGE, pages, 0) == Err(nix::Error::EEXIST)
+    }
+
+    /// Whether intact pages are private and anonymous: only those have no page cache to continue from. Others come
+    /// to be watched if a thread maps them just as their addresses are added.
+    pub fn is_anonymous(&self, pages: &Range<usize>) -> bool {
+        self.shared.control_range(IOCTL_CONTINUE, pages, 0) == Err(nix::Error::EINVAL)
+    }
+
+    /// Whether it is this watch, and not another library's, that has intact pages.
+    pub fn is_ours(&self, pages: &Range<usize>) -> bool {
+        self.shared.control_range(IOCTL_REGISTER, pages, MODE_WRITE_PROTECT).is_ok()
     }
 
     pub fn next_change(&self) -> Option<Range<usize>> {
-        self.shared.changes.lock().unwrap_or_else(PoisonError::into_inner).pop()
+        self.shared.changes().pop()
+    }
+
+    /// Sleeps until there is a change to take. False after [`Self::end_waiting`].
+    pub fn wait_for_change(&self) -> bool {
+        let is_over = || self.shared.is_waiting_over.load(Ordering::Relaxed);
+        let changes = self.shared.changes();
+        drop(self.shared.changed.wait_while(changes, |changes| changes.is_empty() && !is_over()));
+        !is_over()
+    }
+
+    pub fn end_waiting(&self) {
+        let _changes = self.shared.changes();
+        self.shared.is_waiting_over.store(true, Ordering::Relaxed);
+        self.shared.changed.notify_all();
     }
 }
 
 impl Shared {
+    fn control(&self, request: libc::Ioctl, mut words: [u64; 4]) -> nix::Result<()> {
+        // SAFETY: no request used here takes more than four words, and none changes what a page holds.
+        let result = unsafe { libc::ioctl(self.file.as_raw_fd(), request, words.as_mut_ptr()) };
+        nix::errno::Errno::result(result).map(drop)
+    }
+
+    fn control_range(&self, request: libc::Ioctl, range: &Range<usize>, mode: u64) -> nix::Result<()> {
+        self.control(request, [range.start as u64, range.len() as u64, mode, 0])
+    }
+
+    fn changes(&self) -> MutexGuard<'_, Vec<Range<usize>>> {
+        self.changes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn read_events(&self) {
         loop {
             let mut ready =
@@ -125,18 +176,33 @@ impl Shared {
             }
             // Reading wakes the thread that made the change. The lock keeps it from the cache until the
             // change is on record.
-            let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut event = [0; 32];
-            while (&self.file).read(&mut event).is_ok_and(|len| len == event.len()) {
-                let word = |index: usize| u64::from_ne_bytes(event.as_chunks().0[index]) as usize;
-                let mut change = word(1)..if event[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) };
-                if changes.len() == MAX_CHANGES {
+            let mut changes = self.changes();
+            for change in [self.unwatch_heap_tip(), self.read_event()].into_iter().flatten() {
+                if changes.len() < MAX_CHANGES {
+                    changes.push(change);
+                } else {
                     changes.clear();
-                    change = 0..usize::MAX;
+                    changes.push(0..usize::MAX);
                 }
-                changes.push(change);
             }
+            drop(changes);
+            self.changed.notify_one();
         }
+    }
+
+    fn read_event(&self) -> Option<Range<usize>> {
+        let mut event = [0; 32];
+        (&self.file).read(&mut event).ok().filter(|&len| len == event.len())?;
+        let word = |index: usize| u64::from_ne_bytes(event.as_chunks().0[index]) as usize;
+        Some(word(1)..if event[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) })
+    }
+
+    /// A heap that has shrunk into its watched part would grow again as a new mapping. This must come before the
+    /// event is read, while the thread that shrank it still sleeps.
+    fn unwatch_heap_tip(&self) -> Option<Range<usize>> {
+        let tip = Some(heap_tip()).filter(|tip| tip.end < self.heap_end.load(Ordering::Relaxed))?;
+        self.heap_end.store(tip.start, Ordering::Relaxed);
+        self.control_range(IOCTL_UNREGISTER, &tip, 0).ok().map(|()| tip)
     }
 }
 
@@ -156,49 +222,9 @@ impl Drop for Watch {
     }
 }
 
-/// The bounds of the mappings that hold these pages, in order. `None` if any belongs to a file or is shared, as another
-/// process can take such pages away with no event.
-pub fn private_mappings(pages: &Range<usize>) -> Option<Vec<usize>> {
-    enclosing(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), pages)
-}
-
-fn enclosing(maps: &str, pages: &Range<usize>) -> Option<Vec<usize>> {
-    let (mut bounds, mut covered) = (Vec::new(), pages.start);
-    for line in maps.lines() {
-        let mut fields = line.split_ascii_whitespace();
-        let hex = |text| usize::from_str_radix(text, 16).ok();
-        let (start, end) =
-            fields.next()?.split_once('-').and_then(|(start, end)| hex(start).zip(hex(end)))?;
-        if end <= covered {
-            continue;
-        } else if start > covered || !fields.next()?.ends_with('p') || fields.nth(2)? != "0" {
-            return None;
-        }
-        bounds.push(start);
-        covered = end;
-        if covered >= pages.end {
-            bounds.push(end);
-            return Some(bounds);
-        }
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::enclosing;
-
-    #[test]
-    fn only_whole_private_anonymous_mappings_are_watched() {
-        let maps = "1000-3000 rw-p 00000000 00:00 0\n\
-                    3000-4000 rw-p 00000000 00:00 0    [heap]\n\
-                    4000-5000 rw-p 00000000 fe:00 77   /data\n\
-                    5000-6000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n\
-                    7000-8000 rw-p 00000000 00:00 0\n";
-        assert_eq!(enclosing(maps, &(0x2000..0x4000)), Some(vec![0x1000, 0x3000, 0x4000]));
-        assert_eq!(enclosing(maps, &(0x7000..0x8000)), Some(vec![0x7000, 0x8000]));
-        for refused in [0x3000..0x5000, 0x5000..0x6000, 0x6000..0x8000, 0x7000..0x9000] {
-            assert_eq!(enclosing(maps, &refused), None, "{refused:x?}");
-        }
-    }
+/// The last page of the heap that `brk` moves.
+pub fn heap_tip() -> Range<usize> {
+    // SAFETY: the kernel refuses this break, and answers with the present one.
+    let end = (unsafe { libc::syscall(libc::SYS_brk, 0usize) } as usize).next_multiple_of(page_size());
+    end.saturating_sub(page_size())..end
 }

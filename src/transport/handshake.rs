@@ -19,8 +19,8 @@ const MAGIC: &[u8; 6] = b"ferry\n";
 pub const PREAMBLE_LEN: usize = 24;
 const MAX_MESSAGE_LEN: usize = 2048;
 
-/// The refusal that says nothing about the process that was meant.
 pub const FINALIZED: &str = "it has finalized, or has given this process up for dead";
+/// The refusal that says nothing about the process that was meant.
 pub const WRONG_SECRET: &str = "another process listens there";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

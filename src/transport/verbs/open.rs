@@ -157,7 +157,7 @@ impl Verbs {
     }
 
     pub(super) fn pinned_bytes(&self) -> usize {
-        self.shared.pools.bytes() + self.rings.pinned_bytes() + self.cache.pinned_bytes
+        self.shared.pools.bytes() + self.rings.pinned_bytes() + self.cache.pinned_bytes()
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {

@@ -48,6 +48,11 @@ def test_cache_is_off_where_changes_cannot_be_watched(mpi):
     assert any("registration cache is off" in line for line in result.log("info")), result
 
 
+@pytest.mark.verbs
+def test_cache_leaves_mappings_whole_and_freed_memory_unpinned(mpi):
+    mpi.run("faults/address_space", "all")
+
+
 def test_awkward_buffers_and_forks(mpi):
     mpi.run("faults/buffers", "read_only,file_mappings,mixed_mappings,fork_in_mid_transfer")
 
@@ -116,6 +121,13 @@ def test_little_locked_memory_gives_smaller_pools_or_tcp_with_one_notice(mpi, li
 @pytest.mark.verbs
 def test_forced_verbs_is_refused_when_no_pool_fits(mpi):
     error = refusal(mpi, "faults/buffers", "small_and_large", inner=with_locked_memory(4))
+    assert "ulimit -l" in error and " 4 KiB" in error
+
+
+@pytest.mark.verbs
+def test_root_in_a_user_namespace_is_told_of_its_limit(mpi):
+    inner = ["prlimit", "--memlock=4096", "unshare", "--user", "--map-root-user"]
+    error = refusal(mpi, "faults/buffers", "small_and_large", inner=inner)
     assert "ulimit -l" in error and " 4 KiB" in error
 
 
