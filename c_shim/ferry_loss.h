@@ -18,9 +18,6 @@ typedef struct absence {
 
 static absence_t *absences;
 
-/* Why no process can connect to this one, or null. */
-static char *deafness;
-
 static int peer_lost(MPIDI_VC_t * vc, const char *cause)
 {
     ferry_vc_t *own = our_vc(vc);
@@ -50,31 +47,11 @@ static int peer_lost(MPIDI_VC_t * vc, const char *cause)
     return MPIDI_CH3U_Complete_posted_with_error(vc);
 }
 
-/* Why MPI_Comm_connect or MPI_Comm_accept would wait in vain for this VC, or with none for a caller. */
+/* Why MPI_Comm_connect or MPI_Comm_accept would wait in vain for this VC, which may be null. */
 FERRY_HOOK int MPID_nem_ferry_port_error(MPIDI_VC_t * vc)
 {
-    if (!vc)
-        return deafness ? mpi_error(MPI_ERR_PORT, "%s", deafness) : MPI_SUCCESS;
-    bool is_ours = MPID_nem_netmod_func == &MPIDI_nem_ferry_funcs;
+    bool is_ours = vc && MPID_nem_netmod_func == &MPIDI_nem_ferry_funcs;
     return is_ours && our_vc(vc)->loss ? peer_error(vc, "connecting to") : MPI_SUCCESS;
-}
-
-/* Every process that has no connection yet is lost, as its call would be refused. */
-static int lose_uncontacted(const char *cause)
-{
-    MPIDI_PG_iterator groups;
-    MPIDI_PG_t *group;
-    deafness = MPL_strdup(cause);
-    MPIDI_CH3_Progress_signal_completion();
-    for (MPIDI_PG_Get_iterator(&groups); MPIDI_PG_Has_next(&groups);) {
-        MPIDI_PG_Get_next(&groups, &group);
-        for (MPIDI_VC_t * vc = group->vct; vc < group->vct + group->size; vc++) {
-            bool is_awaited = vc->comm_ops && MPIR_Object_get_ref(vc) > 0 && !our_vc(vc)->loss;
-            if (is_awaited && our_vc(vc)->peer == FERRY_NO_PEER && !ferry_fail(vc, FERRY_NO_PEER, deafness))
-                return stop_error();
-        }
-    }
-    return MPI_SUCCESS;
 }
 
 static int note_absence(MPIDI_VC_t * vc, const char *cause)
@@ -126,10 +103,8 @@ static bool settle_absences(bool is_blocking)
     return has_settled;
 }
 
-static void forget_losses(void)
+static void forget_absences(void)
 {
     for (absence_t * absence; (absence = absences); MPL_free(absence))
         absences = absence->next;
-    MPL_free(deafness);
-    deafness = NULL;
 }

@@ -135,8 +135,7 @@ static int finalize(void)
 {
     MPIDI_Anysource_improbe_fn = NULL;
     own_card = NULL;
-    has_peers = false;
-    forget_losses();
+    forget_absences();
     connections_opened = 0;
     free_spare_segments();
     return ferry_finalize()? MPI_SUCCESS : stop_error();

@@ -69,8 +69,6 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
             return peer_lost(event->subject, event->data);
         case FERRY_EVENT_KIND_ABSENT:
             return note_absence(event->subject, event->data);
-        case FERRY_EVENT_KIND_DEAF:
-            return lose_uncontacted(event->data);
         case FERRY_EVENT_KIND_STOPPED:
         case FERRY_EVENT_KIND_YIELD:
         case FERRY_EVENT_KIND_NONE:

@@ -95,6 +95,17 @@ static bool is_finished(MPIR_Win * window, MPIDI_RMA_Target_t * target)
     return is_remotely_complete;
 }
 
+/* Once granted, they would never be given back. */
+static void drop_lock_requests(MPIR_Win * window, MPIDI_VC_t * lost)
+{
+    MPIDI_RMA_Target_lock_entry_t *entry, *next;
+    DL_FOREACH_SAFE(window->target_lock_queue_head, entry, next)
+        if (entry->vc == lost) {
+            DL_DELETE(window->target_lock_queue_head, entry);
+            MPIDI_CH3I_Win_target_lock_entry_free(window, entry);
+        }
+}
+
 /* Ends all one-sided operations on a peer that has just been lost. */
 static void fail_one_sided(MPIDI_VC_t * lost)
 {
@@ -102,10 +113,12 @@ static void fail_one_sided(MPIDI_VC_t * lost)
     /* A window may move from the second list to the first. */
     MPIR_Win *lists[] = { MPIDI_RMA_Win_inactive_list_head, MPIDI_RMA_Win_active_list_head };
     for (int list = 0; list < 2; list++)
-        DL_FOREACH_SAFE(lists[list], window, next)
+        DL_FOREACH_SAFE(lists[list], window, next) {
+            drop_lock_requests(window, lost);
             FOR_EACH_TARGET(window, target)
                 if (vc_of(window->comm_ptr, target->target_rank) == lost && !is_finished(window, target))
                     abandon(window, target, lost);
+        }
     while (our_vc(lost)->first_fetch) {
         MPIR_Request *fetch = take_fetch(our_vc(lost));
         if (!MPIR_Request_is_complete(fetch) && MPIR_Object_get_ref(fetch) > 1)

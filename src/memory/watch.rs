@@ -7,14 +7,15 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::{Mapping, page_size};
+use crate::process::descriptor::Private;
 
 // From linux/userfaultfd.h. Every structure that these calls take is an array of 64-bit words.
 const API: u64 = 0xAA;
@@ -31,18 +32,10 @@ const IOCTL_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xAA, 0x06);
 
 const MAX_CHANGES: usize = 256;
 
-/// The descriptor that a forked child must let go of, or -1. If it kept that open after the reader had gone,
-/// the parent's next unmap would wait for ever.
-static NOT_FOR_CHILDREN: AtomicI32 = AtomicI32::new(-1);
-
-extern "C" fn close_in_child() {
-    // SAFETY: the child has no reader and may not use MPI, so nothing in it uses the descriptor.
-    unsafe { libc::close(NOT_FOR_CHILDREN.swap(-1, Ordering::Relaxed)) };
-}
-
 struct Shared {
-    file: File,
-    stop: EventFd,
+    /// If a child kept it open after the reader had gone, the parent's next unmap would wait for ever.
+    file: Private<File>,
+    stop: Private<EventFd>,
     /// Never reallocated: the thread that waits for the reader may hold the allocator's lock.
     changes: Mutex<Vec<Range<usize>>>,
     changed: Condvar,
@@ -64,17 +57,13 @@ impl Watch {
         let descriptor = nix::errno::Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })?;
         let shared = Arc::new(Shared {
             // SAFETY: the descriptor is new, and nothing else owns it.
-            file: unsafe { File::from_raw_fd(descriptor as i32) },
-            stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+            file: Private::new(unsafe { File::from_raw_fd(descriptor as i32) }),
+            stop: Private::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?),
             changes: Mutex::new(Vec::with_capacity(MAX_CHANGES)),
             changed: Condvar::new(),
             is_waiting_over: AtomicBool::new(false),
             heap_end: AtomicUsize::new(0),
         });
-        static AT_FORK: Once = Once::new();
-        // SAFETY: the handler makes one async-signal-safe call.
-        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
-        NOT_FOR_CHILDREN.store(descriptor as i32, Ordering::Relaxed);
         let mut watch = Self { shared: Arc::clone(&shared), reader: None };
         watch.shared.control(IOCTL_API, [API, FEATURES, 0, 0])?;
         watch.reader = Some(crate::process::thread::spawn("ferry-watch", move || shared.read_events())?);
@@ -192,7 +181,7 @@ impl Shared {
 
     fn read_event(&self) -> Option<Range<usize>> {
         let mut event = [0; 32];
-        (&self.file).read(&mut event).ok().filter(|&len| len == event.len())?;
+        (&*self.file).read(&mut event).ok().filter(|&len| len == event.len())?;
         let word = |index: usize| u64::from_ne_bytes(event.as_chunks().0[index]) as usize;
         Some(word(1)..if event[0] == EVENT_REMAP { word(1) + word(3) } else { word(2) })
     }
@@ -213,12 +202,6 @@ impl Drop for Watch {
         {
             let _ = reader.join();
         }
-        let _ = NOT_FOR_CHILDREN.compare_exchange(
-            self.shared.file.as_raw_fd(),
-            -1,
-            Ordering::Relaxed,
-            Ordering::Relaxed,
-        );
     }
 }
 

@@ -202,11 +202,16 @@ static void mid_transfer(int sender)
         while (!buffer[0])
             make_progress();
         set_flag("landing");
+        /* One poll of the sender's goes on for as long as this rank keeps up, and could finish the message. */
+        if (rank != VICTIM)
+            sleep_until("dying");
     }
     while (rank == VICTIM && !flag_is_set("landing"))
         make_progress();
-    if (rank == VICTIM)
+    if (rank == VICTIM) {
+        set_flag("dying");
         die();
+    }
     expect_failure(MPI_Wait(&request, MPI_STATUS_IGNORE));
     MPI_Type_free(&gapped);
 }

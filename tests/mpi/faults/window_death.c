@@ -118,6 +118,33 @@ static void held_lock(void)
     set_flag("done");
 }
 
+/* The victim dies while it waits for the healthy rank's lock, which must then pass it over. */
+static void queued_lock(void)
+{
+    open_window();
+    if (rank == VICTIM) {
+        serve_until("locked");
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, HEALTHY, 0, window);
+        die();
+    }
+    if (rank == HEALTHY) {
+        serve_until("locked");
+        await_loss();
+        set_flag("noticed");
+        return serve_until("done");
+    }
+    for (int round = 0; round < 2; round++) {
+        CHECK_EQ(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, HEALTHY, 0, window), MPI_SUCCESS);
+        get_from_healthy();
+        set_flag("locked");
+        serve_until("noticed");
+        CHECK_EQ(MPI_Win_unlock(HEALTHY, window), MPI_SUCCESS);
+    }
+    await_loss();
+    expect_failure(MPI_Win_lock(MPI_LOCK_SHARED, VICTIM, 0, window));
+    set_flag("done");
+}
+
 /* Rank 0 exposes its window to the healthy rank, and then to the victim. */
 static void exposure(void)
 {
@@ -148,5 +175,5 @@ int main(int argc, char **argv)
 {
     prepare_victim(argc, argv);
     return report_finalized(RUN_SCENARIOS(argc, argv, SCENARIO(unrelated_calls), SCENARIO(pending_operations),
-                                          SCENARIO(held_lock), SCENARIO(exposure)));
+                                          SCENARIO(held_lock), SCENARIO(queued_lock), SCENARIO(exposure)));
 }
