@@ -176,7 +176,6 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
         .interface_setting = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE",
         .ports_setting = "MPIR_CVAR_CH3_PORT_RANGE",
         .launched_here = ranks_on_host(),
-        .launched = group->size,
     };
     collect_settings();
     own_card = ferry_init(&options, &flags);

@@ -6,9 +6,6 @@
 
 static int connections_opened;
 
-/* Whether this rank has had a peer. Until then it only listens. */
-static bool has_peers;
-
 /* The VCs that have been asked to close without ever having been contacted. */
 static MPIDI_VC_t *closing;
 
@@ -47,7 +44,6 @@ static void bind_peer(void *endpoint, uint32_t peer)
 {
     MPIDI_VC_t *vc = endpoint;
     our_vc(vc)->peer = peer;
-    has_peers = true;
     if (vc->state == MPIDI_VC_STATE_INACTIVE)
         MPIDI_CHANGE_VC_STATE(vc, ACTIVE);
 }
@@ -147,7 +143,6 @@ static void close_uncontacted(MPIDI_VC_t * vc)
 {
     our_vc(vc)->next = closing;
     closing = vc;
-    has_peers = true;
 }
 
 static int finish_uncontacted(void)

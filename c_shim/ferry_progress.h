@@ -9,15 +9,11 @@
 
 #include <sched.h>
 
-/* Until a rank has a peer it only listens, and shared memory should not pay for that at every spin. */
-#define SKIPS_WHILE_BUSY 1024
-#define SKIPS_WHILE_WAITING 32
-
 /* How many rounds of progress may go to reading a dead peer's last messages. */
 #define LAST_WORD_ROUNDS 64
 
-/* How many of the next blocking polls do nothing, if the rank then still has peers or none. */
-static int skips[2];
+/* How many of the next blocking polls do nothing. */
+static uint32_t skips;
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
 static bool is_in_packet_handler;
@@ -114,18 +110,10 @@ static FerryWait wait_state(int is_blocking)
     return is_blocking && !has_work ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
-static int skips_after(FerryWait wait, FerryEventKind first)
-{
-    if (!has_peers)
-        return wait == FERRY_WAIT_BUSY ? SKIPS_WHILE_BUSY : SKIPS_WHILE_WAITING;
-    /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
-    return first != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
-}
-
 static int handle_all(FerryEventKind kind, FerryEvent * event)
 {
     int error = MPI_SUCCESS;
-    while (kind != FERRY_EVENT_KIND_NONE && !(error = handle(kind, event)))
+    while (kind != FERRY_EVENT_KIND_NONE && !(error = handle(kind, event)) && !event->is_last)
         kind = ferry_next_event(event);
     return error;
 }
@@ -153,9 +141,9 @@ static int end_round_and_yield(void)
 static __attribute__((noinline)) int run_round(int is_blocking)
 {
     FerryEvent event;
-    FerryWait wait = wait_state(is_blocking);
-    FerryEventKind kind = ferry_poll(wait, &event);
-    skips[has_peers] = skips_after(wait, kind);
+    FerryEventKind kind = ferry_poll(wait_state(is_blocking), &event, &skips);
+    /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
+    skips += kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
     if (kind == FERRY_EVENT_KIND_YIELD)
         return end_round_and_yield();
     int error = handle_all(kind, &event);
@@ -164,8 +152,8 @@ static __attribute__((noinline)) int run_round(int is_blocking)
 
 static int poll_ferry(int is_blocking)
 {
-    if (is_blocking && skips[has_peers] > 0) {
-        skips[has_peers]--;
+    if (is_blocking && skips > 0) {
+        skips--;
         return MPI_SUCCESS;
     }
     return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);

@@ -19,6 +19,12 @@ pub const MAX_LEN: usize = 190;
 pub struct Secret(pub [u8; 16]);
 
 impl Secret {
+    pub fn draw() -> std::io::Result<Self> {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+        Ok(Self(bytes))
+    }
+
     /// Compares in constant time.
     pub fn matches(&self, presented: &[u8; 16]) -> bool {
         u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(*presented) == 0
@@ -33,7 +39,7 @@ impl fmt::Debug for Secret {
 
 /// An address at which to call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Offer {
+pub struct ListenAddress {
     pub ip: IpAddr,
     pub standing: Standing,
 }
@@ -50,7 +56,7 @@ pub enum Standing {
     Outside,
 }
 
-impl From<IpAddr> for Offer {
+impl From<IpAddr> for ListenAddress {
     fn from(ip: IpAddr) -> Self {
         Self { ip, standing: Standing::Plain }
     }
@@ -63,7 +69,7 @@ pub struct Card {
     pub host: u64,
     pub port: u16,
     /// The best first.
-    pub addresses: Vec<Offer>,
+    pub addresses: Vec<ListenAddress>,
     /// Whether loopback reaches the listener too.
     pub listens_everywhere: bool,
     pub has_verbs: bool,

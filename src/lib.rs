@@ -1,6 +1,7 @@
 //! An RDMA and TCP network module for MPICH's `ch3:nemesis` channel.
 //!
-//! Dependencies point one way: the C shim calls [`ffi`], which drives the [`engine`], which moves bytes through
+//! Dependencies point one way: the C shim calls [`ffi`], which enters the [`runtime`] to drive the [`engine`],
+//! which moves bytes through
 //! a [`transport`], which keeps them in [`memory`]. `docs/architecture.md` has the whole picture.
 
 #![deny(unsafe_code)]
@@ -23,9 +24,12 @@ pub mod ffi;
 pub mod launcher;
 #[allow(unsafe_code)]
 pub mod memory;
+pub mod per_peer;
 #[allow(unsafe_code)]
 pub mod process;
 pub mod report;
+#[allow(unsafe_code)]
+pub mod runtime;
 pub mod stats;
 #[allow(unsafe_code)]
 pub mod transport;

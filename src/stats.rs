@@ -18,6 +18,12 @@ macro_rules! stats {
             $(#[doc = $help] pub $field: u64,)*
         }
 
+        impl Stats {
+            pub fn add(&mut self, other: &Self) {
+                $(self.$field += other.$field;)*
+            }
+        }
+
         pub const VARIABLES: &[Variable] = &[$(Variable {
             name: c_string!("ferry_", stringify!($field)),
             help: c_string!($help),

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ferry::card::{Card, Offer, Secret, Standing};
+use ferry::card::{Card, ListenAddress, Secret, Standing};
 use ferry::config::{InterfaceFilter, Subnet};
 use ferry::transport::tcp::address::{HostList, ListenError, Plan, Wish, Wishes};
 use ferry::transport::tcp::interfaces::Interface;
@@ -56,13 +56,13 @@ fn only(address: &str) -> Plan {
     Plan::only(ips(address)[0])
 }
 
-fn card(addresses: Vec<Offer>) -> Card {
+fn card(addresses: Vec<ListenAddress>) -> Card {
     let secret = Secret([0; 16]);
     Card { secret, host: 1, port: 1, addresses, listens_everywhere: true, has_verbs: false, notices: 0 }
 }
 
 fn plain_card(list: &str) -> Card {
-    card(ips(list).into_iter().map(Offer::from).collect())
+    card(ips(list).into_iter().map(ListenAddress::from).collect())
 }
 
 fn order(routes: &Routes, card: &Card, now: Duration) -> Vec<IpAddr> {
@@ -99,7 +99,7 @@ fn an_explicit_choice_is_the_only_address() {
 
 #[test]
 fn an_outside_address_is_offered_but_not_bound() {
-    let outside = Offer { ip: ips("192.0.2.200")[0], standing: Standing::Outside };
+    let outside = ListenAddress { ip: ips("192.0.2.200")[0], standing: Standing::Outside };
     let literal = plan(&named("192.0.2.200", HostList::ManyHosts), "").unwrap();
     assert_eq!(literal, Plan { bind: None, addresses: vec![outside] });
     let by_name = plan(&named("outside", HostList::ManyHosts), "").unwrap();

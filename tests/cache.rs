@@ -93,9 +93,9 @@ impl Bench {
 
     /// Uses some bytes once, and tells whether an earlier registration served.
     fn is_hit(&mut self, bytes: Range<usize>, access: Access) -> bool {
-        let (hits, lease) = (self.cache.hits, self.acquire(bytes, access).unwrap());
+        let (hits, lease) = (self.cache.hits_and_misses().0, self.acquire(bytes, access).unwrap());
         self.cache.release(lease);
-        self.cache.hits > hits
+        self.cache.hits_and_misses().0 > hits
     }
 
     #[track_caller]
@@ -321,7 +321,7 @@ fn no_registration_is_stale_while_other_threads_cause_and_take_changes() {
             cache.release(lease);
         }
     });
-    assert!(cache.hits > 0);
+    assert!(cache.hits_and_misses().0 > 0);
 }
 
 #[test]

@@ -88,13 +88,13 @@ fn a_silent_listener_is_kept_while_the_next_address_is_tried() {
     let (mut dial, listener) = start(OTHER_HOST, 2);
     let (first, _) = dial.attempt(Duration::ZERO).unwrap();
     let (mut first_callee, first_address) = listener.accept().unwrap();
-    dial.greeted(Duration::ZERO);
+    dial.greet(Duration::ZERO, |_, _| Vec::new());
     assert!(!dial.is_overdue(STEP) && dial.is_overdue(TIMEOUT));
     dial.set_aside(first, TIMEOUT);
 
     let (second, task) = dial.attempt(TIMEOUT).unwrap();
     let _second_callee = listener.accept().unwrap();
-    dial.greeted(TIMEOUT);
+    dial.greet(TIMEOUT, |_, _| Vec::new());
     assert!(task == Task::Greet && !dial.is_overdue(TIMEOUT * 100), "a peer may compute for ever");
 
     first_callee.write_all(b"reply").unwrap();

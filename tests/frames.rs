@@ -8,20 +8,21 @@ pub mod rig;
 use fastrand::Rng;
 use ferry::engine::frame::{Frame, HEADER_LEN, MAX_EAGER};
 use ferry::engine::{ANY, Envelope, Event};
-use ferry::transport::verbs::chunk;
+use ferry::transport::link::chunk;
 use ferry::transport::{Remote, Signal};
-use rig::{BYSTANDER, EAGER_LIMIT, Rig, SUSPECT, WINDOW, eager, envelope};
+use rig::{BYSTANDER, EAGER_LIMIT, MAX_REGION, Rig, SUSPECT, eager, envelope};
 
 fn any_frame(rng: &mut Rng) -> Frame {
     let envelope = Envelope { context: rng.u16(..), source: rng.i32(0..), tag: rng.i32(0..) };
-    let (id, slot, flag, size) = (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
+    let (id, transfer, flag, size) =
+        (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
     let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
     match rng.u8(..9) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
         1 => Frame::Offer { envelope, id, size, is_contiguous: flag },
         2 => Frame::Matched { id },
-        3 => Frame::Grant { id, slot, len: rng.u32(..), is_last: flag, remote },
-        4 => Frame::Data { slot, size },
+        3 => Frame::Grant { id, transfer, len: rng.u32(..), is_last: flag, remote },
+        4 => Frame::Data { transfer, size },
         5 => Frame::Packet { size },
         6 => Frame::Cancel { envelope, id },
         7 => Frame::Padding,
@@ -35,7 +36,7 @@ fn offer(tag: i32, size: usize, is_contiguous: bool) -> Vec<u8> {
 
 fn grant(id: u32, len: usize, is_last: bool) -> Vec<u8> {
     let remote = Some(Remote { address: 0, key: 0 });
-    Frame::Grant { id, slot: 0, len: len as u32, is_last, remote }.encode().into()
+    Frame::Grant { id, transfer: 0, len: len as u32, is_last, remote }.encode().into()
 }
 
 #[test]
@@ -64,7 +65,7 @@ fn a_stream_may_be_cut_at_any_bytes() {
         [header(Frame::Packet { size: 6 }), b"packet".into()].concat(),
         offer(4, text.len(), false),
         header(Frame::Padding),
-        [header(Frame::Data { slot: 0, size: text.len() }), text.into()].concat(),
+        [header(Frame::Data { transfer: 0, size: text.len() }), text.into()].concat(),
         eager(tagged(5), &text),
     ]
     .concat();
@@ -91,20 +92,25 @@ fn a_stream_may_be_cut_at_any_bytes() {
 fn a_long_stream_of_data_lets_other_frames_through() {
     let (mut rig, len) = (Rig::with_pool(1), 9 << 20);
     let (request, id) = rig.send(SUSPECT, len, false, false);
-    rig.feed(SUSPECT, &Frame::Grant { id, slot: 7, len: len as u32, is_last: true, remote: None }.encode());
+    rig.feed(
+        SUSPECT,
+        &Frame::Grant { id, transfer: 7, len: len as u32, is_last: true, remote: None }.encode(),
+    );
     assert!(!rig.is_pending[request.0]);
     let (mut output, mut sizes) = (&rig.engine.transport().output[SUSPECT.index()][HEADER_LEN..], Vec::new());
     // Each payload starts 96 bytes into its packet.
     let padding = Frame::Padding.encode().repeat(3);
     while let Some((header, rest)) = output.strip_prefix(&padding[..]).and_then(<[u8]>::split_first_chunk) {
-        let Ok(Frame::Data { slot: 7, size }) = Frame::decode(header) else { panic!("not data: {header:?}") };
+        let Ok(Frame::Data { transfer: 7, size }) = Frame::decode(header) else {
+            panic!("not data: {header:?}")
+        };
         output = &rest[size..];
         sizes.push(size);
     }
     assert!(sizes.len() > 1 && sizes.iter().sum::<usize>() == len, "{sizes:?}");
 }
 
-/// The suspect owes a grant for its send 1 and has been granted slot 1. The bystander has been granted slot 0.
+/// The suspect owes a grant for its send 1 and has been granted transfer 1. The bystander has been granted transfer 0.
 fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Vec<Event>) {
     let mut rig = Rig::with_pool(4);
     let innocent = rig.post(envelope(0, BYSTANDER, 0), 5, true);
@@ -120,7 +126,7 @@ fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Ve
     assert!(matches!(events[..], [Event::Lost { .. }, _, _, _, ..]), "{what}: {events:?}");
     assert_eq!(rig.engine.transport().is_released, [true, false]);
 
-    rig.feed(BYSTANDER, &[&Frame::Data { slot: 0, size: 5 }.encode()[..], b"hello"].concat());
+    rig.feed(BYSTANDER, &[&Frame::Data { transfer: 0, size: 5 }.encode()[..], b"hello"].concat());
     assert_eq!(rig.received(innocent), b"hello");
     assert!(!rig.is_pending.contains(&true), "{what}");
     assert_eq!((rig.engine.audit(), rig.engine.transport().leases), (Ok(0), 0), "{what}");
@@ -153,9 +159,9 @@ fn a_bad_frame_fails_its_peer_and_nothing_else() {
         ("an answer for no message", header(Frame::Matched { id: 2 })),
         ("an answer for no message", [grant(1, 1, false), header(Frame::Matched { id: 1 })].concat()),
         ("an answer for no cancel", header(Frame::CancelAnswer { id: 1, is_cancelled: true })),
-        ("data that nobody asked it for", header(Frame::Data { slot: 0, size: 1 })),
-        ("data that nobody asked it for", header(Frame::Data { slot: u16::MAX, size: 1 })),
-        ("more data than was granted", header(Frame::Data { slot: 1, size: WINDOW + 1 })),
+        ("data that nobody asked it for", header(Frame::Data { transfer: 0, size: 1 })),
+        ("data that nobody asked it for", header(Frame::Data { transfer: u16::MAX, size: 1 })),
+        ("more data than was granted", header(Frame::Data { transfer: 1, size: MAX_REGION + 1 })),
     ];
     for (what, bytes) in cases {
         // Nothing that follows the bad frame may count.
@@ -173,10 +179,10 @@ fn a_bad_frame_fails_its_peer_and_nothing_else() {
 
 #[test]
 fn a_stray_remote_write_fails_its_peer_and_nothing_else() {
-    let landed = |slot| Signal::Landed { peer: SUSPECT, slot };
+    let landed = |transfer| Signal::Landed { peer: SUSPECT, transfer };
     assert_fails_only_the_suspect("data that nobody asked it for", |rig| rig.signal(landed(0)));
-    assert_fails_only_the_suspect("a write into no window", |rig| {
-        rig.feed(SUSPECT, &Frame::Data { slot: 1, size: 10 }.encode());
+    assert_fails_only_the_suspect("a write into no region", |rig| {
+        rig.feed(SUSPECT, &Frame::Data { transfer: 1, size: 10 }.encode());
         rig.signal(landed(1))
     });
 }

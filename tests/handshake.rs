@@ -6,7 +6,7 @@ mod any_input;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
-use ferry::card::{Card, CardError, MAX_LEN, Offer, Secret, VERSION};
+use ferry::card::{Card, CardError, ListenAddress, MAX_LEN, Secret, VERSION};
 use ferry::transport::Caller;
 use ferry::transport::handshake::{
     Hello, PREAMBLE_LEN, Ready, Reply, check_preamble, decode, encode, preamble,
@@ -100,7 +100,7 @@ fn a_card_that_leads_nowhere_is_damaged() {
 
 #[test]
 fn a_card_with_many_addresses_keeps_the_best_that_fit() {
-    let all: Vec<Offer> =
+    let all: Vec<ListenAddress> =
         (1..=100).map(|host| IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, host]).into()).collect();
     for mut card in cards().take(10) {
         card.addresses.clone_from(&all);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferry::transport::tcp::health::{Health, Sample, Watch};
+use ferry::transport::tcp::health::{Health, Liveness, Sample};
 use socket2::{Domain, Socket, Type};
 
 const LOOK: Duration = Duration::from_millis(500);
@@ -14,7 +14,7 @@ fn seconds(count: u64) -> Duration {
 
 /// How long after the cut the host is given up, unless a packet gets through first.
 fn verdict(timeout: u64, outage: Duration, longest_pause: Duration, is_shut: bool) -> Option<Duration> {
-    let (health, mut watch) = (Health::new(seconds(timeout), 15), Watch::default());
+    let (health, mut liveness) = (Health::new(seconds(timeout), 15), Liveness::default());
     let (mut pause, mut tries) = (Duration::from_millis(200), 0u8);
     let mut next_try = pause;
     // With a shut window the last answer may be old.
@@ -29,7 +29,7 @@ fn verdict(timeout: u64, outage: Duration, longest_pause: Duration, is_shut: boo
         }
         let (retransmits, probes) = if is_shut { (0, tries) } else { (tries, 0) };
         let sample = Sample { has_queued: true, retransmits, probes, quiet: quiet_before + elapsed };
-        if health.judge(&mut watch, sample, CUT + elapsed) {
+        if health.judge(&mut liveness, sample, CUT + elapsed) {
             return Some(elapsed);
         }
     }
@@ -52,10 +52,10 @@ fn a_shorter_outage_is_survived_and_a_cut_shows_within_a_pause() {
 
 #[test]
 fn an_answer_between_two_looks_starts_the_time_again() {
-    let (health, mut watch) = (Health::new(seconds(2), 15), Watch::default());
+    let (health, mut liveness) = (Health::new(seconds(2), 15), Liveness::default());
     for look in 0..100 {
         let sample = Sample { has_queued: true, retransmits: 1 + look % 2, probes: 0, quiet: LOOK / 2 };
-        assert!(!health.judge(&mut watch, sample, CUT + LOOK * look.into()));
+        assert!(!health.judge(&mut liveness, sample, CUT + LOOK * look.into()));
     }
 }
 

@@ -11,7 +11,7 @@ use ferry::memory::Buffer;
 use ferry::report::Notices;
 use ferry::transport::handshake::{Hello, Ready, Reply, decode, encode, preamble};
 use ferry::transport::tcp::address::Wishes;
-use ferry::transport::{Caller, Network, PeerId, Place};
+use ferry::transport::{Caller, Look, Network, PeerId, Placement};
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -53,7 +53,7 @@ impl Job {
     fn start() -> Self {
         let settings = Settings { transport: TransportChoice::Tcp, ..Settings::default() };
         let wishes = Wishes { host_name: Some("127.0.0.1".into()), ..Wishes::default() };
-        let open = || Network::open(&settings, &wishes, &Place::default(), Notices::default()).unwrap();
+        let open = || Network::open(&settings, &wishes, &Placement::default(), Notices::default()).unwrap();
         Self {
             ranks: [(); 2].map(|()| Engine::new(open(), Directory::default(), &settings, 0)),
             losses: vec![],
@@ -74,7 +74,7 @@ impl Job {
         while !is_done(self) {
             assert!(Instant::now() < deadline, "nothing came of it: {:?}", self.losses);
             for (rank, engine) in self.ranks.iter_mut().enumerate() {
-                engine.poll();
+                engine.poll(Look::Thorough);
                 while let Some(event) = engine.next_event() {
                     if let Event::Lost { endpoint, cause } | Event::Absent { endpoint, cause } = event {
                         self.losses.push((rank, endpoint.0, cause.into()));
@@ -182,7 +182,7 @@ fn a_peer_that_sends_garbage_after_its_handshake_is_lost_alone() {
     let mut socket = TcpStream::connect((card.addresses[0].ip, card.port)).unwrap();
     for byte in job.hello() {
         socket.write_all(&[byte]).unwrap();
-        job.ranks[0].poll();
+        job.ranks[0].poll(Look::Thorough);
     }
     job.run_until(|job| job.ranks[0].host().0[2].is_some());
     socket.write_all(&[encode(&Ready(Err("none".into()))), vec![0xff; 100]].concat()).unwrap();

@@ -1,7 +1,7 @@
 //! The choice of an RDMA port and of the path between two, on made-up hardware.
 
 use ferry::config::{DeviceFilter, Settings};
-use ferry::transport::Place;
+use ferry::transport::Placement;
 use ferry::transport::verbs::port::{Gid, LinkLayer, Port, choose};
 use ferry::transport::verbs::{Address, Path};
 
@@ -34,7 +34,7 @@ fn infiniband(device: &str) -> Port {
 /// The device that each of a node's first four ranks takes, or `-`.
 fn taken(ports: &[Port], settings: &Settings, numa_node: Option<u32>) -> String {
     let device = |local_rank| {
-        let verdicts = choose(ports, settings, &Place { local_rank, numa_node });
+        let verdicts = choose(ports, settings, &Placement { local_rank, numa_node });
         assert!(verdicts.iter().filter(|verdict| verdict.is_none()).count() <= 1);
         verdicts.iter().position(Option::is_none).map_or("-", |index| &ports[index].device)
     };
@@ -49,7 +49,7 @@ fn assert_passed_over(port: Port, settings: &Settings, reason: &str) {
     };
     let ports = [port, good];
     assert_eq!(taken(&ports, settings, None), "bbbb", "{reason}");
-    let verdict = choose(&ports, settings, &Place::default()).remove(0).unwrap();
+    let verdict = choose(&ports, settings, &Placement::default()).remove(0).unwrap();
     assert!(verdict.contains(reason), "{verdict}");
 }
 

@@ -24,7 +24,7 @@ pub fn check(mut input: &[u8]) {
                 receives.push((pattern, rig.post(pattern, b.into(), c % 2 == 0)));
             }
             7 => sends.push(rig.send(SUSPECT, a.into(), b % 2 == 0, c % 2 == 0)),
-            8 => drop(rig.signal(Signal::Landed { peer: SUSPECT, slot: (a % 4).into() })),
+            8 => drop(rig.signal(Signal::Landed { peer: SUSPECT, transfer: (a % 4).into() })),
             9 => {
                 if let Some(id) = rig.engine.transport().writes.pop() {
                     rig.signal(Signal::Written { peer: SUSPECT, id });

@@ -7,15 +7,15 @@ use ferry::card::{Card, Secret};
 use ferry::config::Settings;
 use ferry::engine::frame::Frame;
 use ferry::engine::{Endpoint, Engine, Envelope, Event, Host, Identity, Receive, Request};
-use ferry::memory::{Buffer, Lease};
+use ferry::memory::{Buffer, Lease, ReceiveBuffer, SendBuffer};
 use ferry::stats::Stats;
-use ferry::transport::{Answer, Caller, Knock, PeerId, Remote, Signal, Transport, Window};
+use ferry::transport::*;
 
 /// Each is also that peer's rank and endpoint.
 pub const SUSPECT: PeerId = PeerId(0);
 pub const BYSTANDER: PeerId = PeerId(1);
 pub const EAGER_LIMIT: usize = 64;
-pub const WINDOW: usize = 48;
+pub const MAX_REGION: usize = 48;
 /// What surrounds every buffer, to show a write out of bounds.
 const FENCE: [u8; 8] = *b"untouchd";
 
@@ -37,8 +37,8 @@ impl Transport for Script {
         self.signals.push_back(Signal::Opened(peer));
     }
 
-    fn answer(&mut self, _: Knock, _: Answer) {
-        unreachable!("nobody knocks")
+    fn answer(&mut self, _: CallId, _: Answer) {
+        unreachable!("nobody calls")
     }
 
     fn release(&mut self, peer: PeerId) {
@@ -46,7 +46,7 @@ impl Transport for Script {
         self.signals.retain(|signal| signal.peer() != Some(peer));
     }
 
-    fn poll(&mut self) {}
+    fn poll(&mut self, _: Look) {}
 
     fn next_signal(&mut self) -> Option<Signal> {
         self.signals.pop_front()
@@ -69,6 +69,10 @@ impl Transport for Script {
 
     fn eager_limit(&self, peer: PeerId) -> Option<usize> {
         (!self.is_released[peer.index()]).then_some(EAGER_LIMIT)
+    }
+
+    fn send_short(&mut self, _: PeerId, _: &[u8; HEADER_LEN], _: &[u8]) -> Short {
+        Short::Refused
     }
 
     fn append(&mut self, peer: PeerId, _: usize, most: usize) -> Option<&mut [u8]> {
@@ -94,26 +98,36 @@ impl Transport for Script {
         true
     }
 
-    fn expose(&mut self, _: PeerId, buffer: &Buffer) -> Option<Window> {
-        buffer.address()?;
-        self.leases += 1;
-        Some(Window { remote: Remote { address: 0, key: 0 }, len: buffer.len().min(WINDOW), lease: Lease(0) })
-    }
-
-    fn conceal(&mut self, _: Lease) {
-        self.leases = self.leases.checked_sub(1).expect("a lease was returned twice");
-    }
-
-    fn write_remote(&mut self, _: PeerId, _: &Buffer, _: Remote, id: u32, _: u16) -> bool {
-        self.writes.push(id);
-        true
-    }
-
     fn ticks(&self) -> u64 {
         0
     }
 
     fn add_stats(&self, _: &mut Stats) {}
+}
+
+impl Script {
+    fn lease(&mut self, len: usize) -> Region {
+        self.leases += 1;
+        Region { start: Remote { address: 0, key: 0 }, len, lease: Lease(0) }
+    }
+}
+
+impl RemoteMemory for Script {
+    fn expose(&mut self, _: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
+        buffer.address().map(|_| self.lease(buffer.len().min(MAX_REGION)))
+    }
+
+    fn pin(&mut self, _: PeerId, data: &SendBuffer) -> Option<Region> {
+        Some(self.lease(data.len()))
+    }
+
+    fn unpin(&mut self, _: Region) {
+        self.leases = self.leases.checked_sub(1).expect("a lease was returned twice");
+    }
+
+    fn write_remote(&mut self, _: PeerId, _: &Region, _: Remote, id: u32, _: u16) {
+        self.writes.push(id);
+    }
 }
 
 /// For each request: the source that it names, if it is a receive, and the scattered bytes that it has left.
@@ -191,7 +205,12 @@ impl Rig {
         rig
     }
 
-    fn lend(&mut self, source: Option<i32>, len: usize, is_contiguous: bool) -> (Request, Buffer) {
+    fn lend<const IS_WRITABLE: bool>(
+        &mut self,
+        source: Option<i32>,
+        len: usize,
+        is_contiguous: bool,
+    ) -> (Request, Buffer<IS_WRITABLE>) {
         self.engine.host().0.push((source, if is_contiguous { 0 } else { len }));
         self.is_pending.push(true);
         self.memory.push([&FENCE, &vec![0; len][..], &FENCE].concat());
@@ -249,7 +268,7 @@ impl Rig {
     /// Runs a round, and returns its events, but for those of packets.
     pub fn run(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
-        self.engine.poll();
+        self.engine.poll(Look::Thorough);
         while let Some(event) = self.engine.next_event() {
             match &event {
                 Event::Packet { bytes, .. } => {

@@ -3,17 +3,16 @@
 //! | Bytes | 0    | 1     | 2..4    | 4..8 | 8..12  | 12..16 | 16..24  |
 //! |-------|------|-------|---------|------|--------|--------|---------|
 //! | most  | kind | flags | context | id   | source | tag    | size    |
-//! | grant | kind | flags | slot    | id   | length | key    | address |
+//! | grant | kind | flags | transfer | id   | length | key    | address |
 
-use super::Envelope;
+use super::host::Envelope;
+pub use crate::transport::HEADER_LEN;
 use crate::transport::Remote;
-
-pub const HEADER_LEN: usize = 24;
 
 /// No setting allows more, which bounds what a header can make the receiver allocate.
 pub const MAX_EAGER: usize = 16 << 20;
 
-/// `id` numbers a sender's messages to one peer; `slot` is a place in the receiver's request pool.
+/// `id` numbers a sender's messages to one peer; `transfer` is an index into the receiver's pool of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A whole message, with its payload. A synchronous one asks for [`Frame::Matched`].
@@ -37,14 +36,14 @@ pub enum Frame {
     /// Send the next `len` bytes: into `remote` if you can, or else as [`Frame::Data`].
     Grant {
         id: u32,
-        slot: u16,
+        transfer: u16,
         len: u32,
         is_last: bool,
         remote: Option<Remote>,
     },
     /// Granted bytes follow.
     Data {
-        slot: u16,
+        transfer: u16,
         size: usize,
     },
     /// Bytes for the host's own packet handlers follow.
@@ -78,6 +77,11 @@ const CANCEL: u8 = 7;
 const CANCEL_ANSWER: u8 = 8;
 const PADDING: u8 = 9;
 
+#[inline(always)]
+fn words(header: &[u8; HEADER_LEN]) -> [u64; 3] {
+    std::array::from_fn(|word| u64::from_le_bytes(header.as_chunks().0[word]))
+}
+
 impl Frame {
     #[inline(always)]
     pub fn encode(self) -> [u8; HEADER_LEN] {
@@ -99,12 +103,12 @@ impl Frame {
                 [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
             }
             Self::Padding => [first(PADDING, 0, 0, 0), 0, 0],
-            Self::Data { slot, size } => [first(DATA, 0, slot, 0), 0, size as u64],
+            Self::Data { transfer, size } => [first(DATA, 0, transfer, 0), 0, size as u64],
             Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
-            Self::Grant { id, slot, len, is_last, remote } => {
+            Self::Grant { id, transfer, len, is_last, remote } => {
                 let flags = u8::from(is_last) | u8::from(remote.is_some()) << 1;
                 let Remote { address, key } = remote.unwrap_or(Remote { address: 0, key: 0 });
-                [first(GRANT, flags, slot, id), pair(len, key), address]
+                [first(GRANT, flags, transfer, id), pair(len, key), address]
             }
         };
         let mut header = [0; HEADER_LEN];
@@ -112,10 +116,20 @@ impl Frame {
         header
     }
 
+    /// A short cut for the commonest frame: the envelope, id and size of a valid eager one that is not synchronous.
     #[inline(always)]
+    pub fn decode_plain_eager(header: &[u8; HEADER_LEN]) -> Option<(Envelope, u32, usize)> {
+        let [first, second, size] = words(header);
+        let envelope =
+            Envelope { context: (first >> 16) as u16, source: second as i32, tag: (second >> 32) as i32 };
+        let is_plain =
+            first as u16 == EAGER.into() && (envelope.source | envelope.tag) >= 0 && size <= MAX_EAGER as u64;
+        is_plain.then_some((envelope, (first >> 32) as u32, size as usize))
+    }
+
+    #[inline(never)]
     pub fn decode(header: &[u8; HEADER_LEN]) -> Result<Self, BadFrame> {
-        let [first, second, third] =
-            std::array::from_fn(|word| u64::from_le_bytes(header.as_chunks().0[word]));
+        let [first, second, third] = words(header);
         let (kind, flags, short, id) =
             (first as u8, (first >> 8) as u8, (first >> 16) as u16, (first >> 32) as u32);
         let (low, high, flag) = (second as u32, (second >> 32) as u32, flags & 1 != 0);
@@ -138,11 +152,11 @@ impl Frame {
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
             (PADDING, 0) => Self::Padding,
-            (DATA, 0) => Self::Data { slot: short, size: size(any)? },
+            (DATA, 0) => Self::Data { transfer: short, size: size(any)? },
             (PACKET, 0) => Self::Packet { size: size(any)? },
             (GRANT, 0..=3) => {
                 let remote = (flags & 2 != 0).then_some(Remote { address: third, key: high });
-                Self::Grant { id, slot: short, len: low, is_last: flag, remote }
+                Self::Grant { id, transfer: short, len: low, is_last: flag, remote }
             }
             _ => return Err(BadFrame("an unknown kind of frame")),
         })

@@ -1,13 +1,25 @@
 //! Parses a peer's stream, however it is cut up, and steers each payload to its place.
 
 use super::frame::{BadFrame, Frame, HEADER_LEN};
+use super::host::{Envelope, Event, Host, Status};
 use super::matching::{Body, Message, Receive};
-use super::outbound::Grant;
-use super::{Engine, Envelope, Event, Host, Status};
+use super::outbox::Outbox;
+use super::peers::Peers;
+use super::receives::Receives;
+use super::shared::Shared;
+use crate::per_peer::PerPeer;
 use crate::transport::{PeerId, Transport};
 
+/// The parts of the engine that frames are handed to.
+pub struct Consumers<'a, T, H> {
+    pub shared: &'a mut Shared<T, H>,
+    pub outbox: &'a mut Outbox,
+    pub receives: &'a mut Receives,
+    pub peers: &'a Peers,
+}
+
 /// The part of a frame's payload that has yet to arrive.
-pub struct Payload {
+struct Payload {
     left: usize,
     sink: Sink,
 }
@@ -25,109 +37,132 @@ enum Sink {
         is_sync: bool,
         bytes: Box<[u8]>,
     },
-    Transfer {
-        slot: u16,
-    },
+    Transfer(u16),
     Packet,
 }
 
-impl<T: Transport, H: Host> Engine<T, H> {
-    /// Reads from a peer: straight into the payload's place, if it has one, and then into the inbox.
+/// How far one peer's stream has been parsed.
+#[derive(Default)]
+struct Parser {
+    /// The start of a header that arrived in pieces.
+    header: [u8; HEADER_LEN],
+    header_len: usize,
+    payload: Option<Payload>,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+pub struct Inbound {
+    parsers: PerPeer<Parser>,
+    /// Whose bytes are in the transport's inbox, and how many have been parsed.
+    reading: Option<(PeerId, usize)>,
+}
+
+impl Inbound {
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.parsers.set(peer, Parser::default());
+    }
+
     #[inline]
-    pub(super) fn read(&mut self, id: PeerId) {
-        let direct_len = match &mut self.peers[id.index()].payload {
-            None => self.transport.read(id, &mut [], 0),
-            Some(Payload { left, sink }) => {
-                let receive = match sink {
-                    Sink::Matched { receive, .. } => Some(receive),
-                    Sink::Transfer { slot } => Some(self.transfers.receive(*slot)),
-                    Sink::Unmatched { .. } | Sink::Packet => None,
-                };
-                let len = match receive {
-                    Some(Receive { buffer, .. }) => {
-                        let room = buffer.bytes_mut().unwrap_or_default();
-                        let fitting = room.len().min(*left);
-                        let len = self.transport.read(id, &mut room[..fitting], *left);
-                        buffer.split_off_front(len).len()
-                    }
-                    None => self.transport.read(id, sink.room(*left), *left),
-                };
-                *left -= len;
-                len
-            }
+    pub fn reading(&self) -> Option<PeerId> {
+        self.reading.map(|(peer, _)| peer)
+    }
+
+    /// Reads from a peer: straight into the payload's place, if it has one, and then into the inbox.
+    #[inline(always)]
+    pub fn read<T: Transport, H>(&mut self, to: &mut Consumers<'_, T, H>, peer: PeerId) {
+        let direct_len = match &mut self.parsers[peer].payload {
+            None => to.shared.transport.read(peer, &mut [], 0),
+            Some(payload) => payload.read(to, peer),
         };
-        if direct_len > 0 || !self.transport.inbox().is_empty() {
-            self.was_busy = true;
-            self.reading = Some((id, 0));
+        if direct_len > 0 || !to.shared.transport.inbox().is_empty() {
+            to.shared.was_busy = true;
+            self.reading = Some((peer, 0));
         }
     }
 
-    /// Parses until the inbox is empty, or up to a packet, whose bytes the host must take first.
-    #[inline]
-    pub(super) fn parse_inbox(&mut self, id: PeerId, mut offset: usize) {
-        let end = self.transport.inbox().len();
-        loop {
-            let peer = &mut self.peers[id.index()];
-            match &mut peer.payload {
-                Some(Payload { left: 0, .. }) => self.finish_payload(id),
-                _ if offset == end => break,
-                Some(Payload { left, sink }) => {
-                    let range = offset..end.min(offset + *left);
-                    let bytes = &self.transport.inbox()[range.clone()];
-                    match sink {
-                        Sink::Matched { receive, .. } => receive.fill(&mut self.host, bytes),
-                        Sink::Transfer { slot } => self.transfers.receive(*slot).fill(&mut self.host, bytes),
-                        Sink::Unmatched { .. } => sink.room(*left)[..bytes.len()].copy_from_slice(bytes),
-                        Sink::Packet => {}
-                    }
-                    (offset, *left) = (range.end, *left - range.len());
-                    if let (Sink::Packet, Some(endpoint)) = (sink, peer.endpoint) {
-                        self.reading = Some((id, offset));
-                        return self.events.push_back(Event::Packet { endpoint, bytes: range });
-                    }
-                }
-                None => {
-                    if peer.is_over() {
-                        break;
-                    } else if let Err(bad) = self.parse_header(id, &mut offset) {
-                        self.lose(id, bad.to_string().into());
+    /// Parses until the inbox is empty, or up to a packet, whose bytes the host must take first. After an error,
+    /// close the peer that is being read.
+    #[inline(always)]
+    pub fn parse<T: Transport, H: Host>(&mut self, to: &mut Consumers<'_, T, H>) -> Result<(), BadFrame> {
+        let Some((peer, mut offset)) = self.reading else { return Ok(()) };
+        let (parser, end) = (&mut self.parsers[peer], to.shared.transport.inbox().len());
+        while !parser.is_closed {
+            match &mut parser.payload {
+                None if offset == end => break,
+                None => parser.take_header(to, peer, &mut offset)?,
+                Some(Payload { left: 0, .. }) => parser.finish_payload(to, peer),
+                Some(_) if offset == end => break,
+                Some(payload) => {
+                    let bytes = offset..end.min(offset + payload.left);
+                    offset = bytes.end;
+                    payload.take(to, bytes.clone());
+                    if let (Sink::Packet, Some(endpoint)) = (&payload.sink, to.peers.endpoint(peer)) {
+                        self.reading = Some((peer, offset));
+                        to.shared.events.push_back(Event::Packet { endpoint, bytes });
+                        return Ok(());
                     }
                 }
             }
         }
         self.reading = None;
-        self.transport.clear_inbox();
-        self.remove_if_unused(id);
+        to.shared.transport.clear_inbox();
+        Ok(())
     }
 
-    #[inline(always)]
-    fn parse_header(&mut self, id: PeerId, offset: &mut usize) -> Result<(), BadFrame> {
-        let peer = &mut self.peers[id.index()];
-        let bytes = &self.transport.inbox()[*offset..];
-        let frame = if let (0, Some(header)) = (peer.header_len, bytes.first_chunk()) {
-            *offset += HEADER_LEN;
-            Frame::decode(header)?
-        } else {
-            let len = bytes.len().min(HEADER_LEN - peer.header_len);
-            peer.header[peer.header_len..][..len].copy_from_slice(&bytes[..len]);
-            (*offset, peer.header_len) = (*offset + len, (peer.header_len + len) % HEADER_LEN);
-            if peer.header_len > 0 {
-                return Ok(());
-            }
-            Frame::decode(&peer.header)?
-        };
-        match frame {
-            Frame::Eager { envelope, id: message, size, is_sync } => {
-                self.begin_eager(id, envelope, message, size, is_sync, offset);
-                Ok(())
-            }
-            _ => self.begin_other(id, frame),
+    /// Fails the receive that is being filled, and parses no more of this peer's.
+    pub fn close<T, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
+        self.parsers[peer].is_closed = true;
+        if let Some(Payload { sink: Sink::Matched { receive, status, .. }, .. }) =
+            self.parsers[peer].payload.take()
+        {
+            shared.events.push_back(Event::ReceiveFailed { request: receive.request, source: status.source });
         }
     }
 
+    /// How many peers are in the middle of a payload.
+    pub fn unfinished(&self) -> usize {
+        self.parsers.values().filter(|parser| parser.payload.is_some()).count()
+    }
+}
+
+impl Parser {
     #[inline(always)]
-    fn begin_eager(
+    fn take_header<T: Transport, H: Host>(
         &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        offset: &mut usize,
+    ) -> Result<(), BadFrame> {
+        let bytes = &to.shared.transport.inbox()[*offset..];
+        let header = if let (0, Some(header)) = (self.header_len, bytes.first_chunk()) {
+            *offset += HEADER_LEN;
+            header
+        } else {
+            let len = bytes.len().min(HEADER_LEN - self.header_len);
+            self.header[self.header_len..][..len].copy_from_slice(&bytes[..len]);
+            *offset += len;
+            self.header_len = (self.header_len + len) % HEADER_LEN;
+            if self.header_len > 0 {
+                return Ok(());
+            }
+            &self.header
+        };
+        match Frame::decode_plain_eager(header) {
+            Some((envelope, id, size)) => self.begin_eager(to, peer, envelope, id, size, false, offset),
+            None => {
+                let frame = Frame::decode(header)?;
+                *offset = self.begin_other(to, peer, frame, *offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments, reason = "a frame's fields")]
+    fn begin_eager<T: Transport, H: Host>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
         peer: PeerId,
         envelope: Envelope,
         id: u32,
@@ -135,88 +170,124 @@ impl<T: Transport, H: Host> Engine<T, H> {
         is_sync: bool,
         offset: &mut usize,
     ) {
-        let receive = self.take_receive(envelope);
-        let whole = self.transport.inbox().get(*offset..*offset + size);
+        let receive = to.receives.take_receive(to.shared, envelope);
+        let whole = to.shared.transport.inbox().get(*offset..*offset + size);
         *offset += whole.map_or(0, <[u8]>::len);
         let (status, answer) =
             (Status { source: envelope.source, tag: envelope.tag, size }, is_sync.then_some(id));
         let sink = match (receive, whole) {
             (Some(mut receive), Some(bytes)) => {
-                receive.fill(&mut self.host, bytes);
-                return self.finish_eager(peer, &receive, status, answer);
+                receive.fill(&mut to.shared.host, bytes);
+                return finish_eager(to, peer, &receive, status, answer);
             }
             (None, Some(bytes)) => {
-                let body = Body::copied(bytes, is_sync);
-                return self.keep(envelope, Message { peer, id, tag: envelope.tag, body });
+                let message = Message { peer, id, tag: envelope.tag, body: Body::copied(bytes, is_sync) };
+                return to.receives.keep(to.shared, to.outbox, envelope, message);
             }
             (Some(receive), None) => Sink::Matched { receive, status, answer },
             (None, None) => Sink::Unmatched { envelope, id, is_sync, bytes: vec![0; size].into() },
         };
-        self.peers[peer.index()].payload = Some(Payload { left: size, sink });
+        self.payload = Some(Payload { left: size, sink });
     }
 
-    #[inline]
-    fn finish_eager(&mut self, peer: PeerId, receive: &Receive, status: Status, answer: Option<u32>) {
-        self.events.push_back(Event::Received { request: receive.request, status });
-        if let Some(id) = answer {
-            self.reply(peer, Frame::Matched { id });
-        }
-    }
-
-    fn begin_other(&mut self, peer: PeerId, frame: Frame) -> Result<(), BadFrame> {
+    /// Returns the new offset.
+    #[inline(never)]
+    fn begin_other<T: Transport, H: Host>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        frame: Frame,
+        mut offset: usize,
+    ) -> Result<usize, BadFrame> {
         match frame {
-            Frame::Eager { .. } => unreachable!("parse_header keeps these"),
+            Frame::Eager { envelope, id, size, is_sync } => {
+                self.begin_eager(to, peer, envelope, id, size, is_sync, &mut offset);
+            }
             Frame::Offer { envelope, id, size, is_contiguous } => {
-                let body = Body::Offered { size, is_contiguous };
-                self.arrived(envelope, Message { peer, id, tag: envelope.tag, body });
+                let message =
+                    Message { peer, id, tag: envelope.tag, body: Body::Offered { size, is_contiguous } };
+                to.receives.arrived(to.shared, to.outbox, envelope, message);
             }
-            Frame::Matched { id } => self.matched(peer, id)?,
-            Frame::Grant { id, slot, len, is_last, remote } => {
-                self.granted(peer, id, Grant { slot, len: len as usize, is_last, remote })?;
+            Frame::Matched { .. } | Frame::Grant { .. } | Frame::CancelAnswer { .. } => {
+                to.outbox.answered(to.shared, peer, frame)?;
             }
-            Frame::Data { slot, size } => {
-                self.expect_data(peer, slot, size)?;
-                self.peers[peer.index()].payload =
-                    Some(Payload { left: size, sink: Sink::Transfer { slot } });
+            Frame::Data { transfer, size } => {
+                to.receives.transfers_mut().expect_data(to.shared, peer, transfer, size)?;
+                self.payload = Some(Payload { left: size, sink: Sink::Transfer(transfer) });
             }
-            Frame::Packet { size } => {
-                self.peers[peer.index()].payload = Some(Payload { left: size, sink: Sink::Packet })
+            Frame::Packet { size } => self.payload = Some(Payload { left: size, sink: Sink::Packet }),
+            Frame::Cancel { envelope, id } => {
+                to.receives.cancel_asked(to.shared, to.outbox, peer, envelope, id)
             }
-            Frame::Cancel { envelope, id } => self.cancel_asked(peer, envelope, id),
-            Frame::CancelAnswer { id, is_cancelled } => self.cancel_answered(peer, id, is_cancelled)?,
             Frame::Padding => {}
         }
-        Ok(())
+        Ok(offset)
     }
 
-    fn finish_payload(&mut self, peer: PeerId) {
-        match self.peers[peer.index()].payload.take().expect("there is a payload").sink {
-            Sink::Matched { receive, status, answer } => self.finish_eager(peer, &receive, status, answer),
+    #[inline(never)]
+    fn finish_payload<T: Transport, H: Host>(&mut self, to: &mut Consumers<'_, T, H>, peer: PeerId) {
+        match self.payload.take().expect("there is a payload").sink {
+            Sink::Matched { receive, status, answer } => finish_eager(to, peer, &receive, status, answer),
             Sink::Unmatched { envelope, id, is_sync, bytes } => {
-                self.arrived(
-                    envelope,
-                    Message { peer, id, tag: envelope.tag, body: Body::Heap { bytes, is_sync } },
-                );
+                let message = Message { peer, id, tag: envelope.tag, body: Body::Heap { bytes, is_sync } };
+                to.receives.arrived(to.shared, to.outbox, envelope, message);
             }
-            Sink::Transfer { slot } => self.advance_transfer(slot),
+            Sink::Transfer(index) => to.receives.transfers_mut().advance(to.shared, to.outbox, index),
             Sink::Packet => {}
-        }
-    }
-
-    pub(super) fn fail_payload(&mut self, id: PeerId) {
-        if let Some(Payload { sink: Sink::Matched { receive, status, .. }, .. }) =
-            self.peers[id.index()].payload.take()
-        {
-            self.events.push_back(Event::ReceiveFailed { request: receive.request, source: status.source });
         }
     }
 }
 
-impl Sink {
-    /// Where the last `left` bytes of an unmatched message go.
-    fn room(&mut self, left: usize) -> &mut [u8] {
-        let Self::Unmatched { bytes, .. } = self else { return &mut [] };
-        let filled = bytes.len() - left;
-        &mut bytes[filled..]
+#[inline(always)]
+fn finish_eager<T, H>(
+    to: &mut Consumers<'_, T, H>,
+    peer: PeerId,
+    receive: &Receive,
+    status: Status,
+    answer: Option<u32>,
+) {
+    to.shared.events.push_back(Event::Received { request: receive.request, status });
+    if let Some(id) = answer {
+        to.outbox.reply(peer, Frame::Matched { id });
     }
+}
+
+impl Payload {
+    /// Returns how many bytes went straight to their place.
+    #[inline(never)]
+    fn read<T: Transport, H>(&mut self, to: &mut Consumers<'_, T, H>, peer: PeerId) -> usize {
+        let (transport, left) = (&mut to.shared.transport, self.left);
+        let mut read_into = |Receive { buffer, .. }: &mut Receive| {
+            let room = buffer.bytes_mut().unwrap_or_default();
+            let fitting = room.len().min(left);
+            let len = transport.read(peer, &mut room[..fitting], left);
+            buffer.split_off_front(len).len()
+        };
+        let len = match &mut self.sink {
+            Sink::Matched { receive, .. } => read_into(receive),
+            Sink::Transfer(index) => read_into(to.receives.transfers_mut().receive(*index)),
+            Sink::Unmatched { bytes, .. } => transport.read(peer, last(bytes, left), left),
+            Sink::Packet => transport.read(peer, &mut [], left),
+        };
+        self.left -= len;
+        len
+    }
+
+    /// Takes these bytes of the inbox.
+    #[inline(never)]
+    fn take<T: Transport, H: Host>(&mut self, to: &mut Consumers<'_, T, H>, range: std::ops::Range<usize>) {
+        let (from, host) = (&to.shared.transport.inbox()[range], &mut to.shared.host);
+        match &mut self.sink {
+            Sink::Matched { receive, .. } => receive.fill(host, from),
+            Sink::Transfer(index) => to.receives.transfers_mut().receive(*index).fill(host, from),
+            Sink::Unmatched { bytes, .. } => last(bytes, self.left)[..from.len()].copy_from_slice(from),
+            Sink::Packet => {}
+        }
+        self.left -= from.len();
+    }
+}
+
+fn last(bytes: &mut [u8], len: usize) -> &mut [u8] {
+    let start = bytes.len() - len;
+    &mut bytes[start..]
 }

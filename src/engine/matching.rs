@@ -1,8 +1,8 @@
 //! MPI's matching rules: a pair of queues for each context id on the wire.
 
-use super::queue::{Place, Queue};
-use super::{ANY, Envelope, Request};
-use crate::memory::Buffer;
+use super::host::{ANY, Envelope, Host, Request, Status};
+use super::queue::{Position, Queue};
+use crate::memory::{ReceiveBuffer, copy_small};
 use crate::transport::PeerId;
 
 /// A source and a tag in one word. A wildcard is all ones, which no message can carry.
@@ -46,7 +46,21 @@ impl Key {
 
 pub struct Receive {
     pub request: Request,
-    pub buffer: Buffer,
+    pub buffer: ReceiveBuffer,
+}
+
+impl Receive {
+    /// Stores the next bytes of the message, and drops those that do not fit.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, host: &mut impl Host, bytes: &[u8]) {
+        let mut part = self.buffer.split_off_front(bytes.len());
+        let bytes = &bytes[..part.len()];
+        match part.bytes_mut() {
+            Some(into) => copy_small(into, bytes),
+            None if bytes.is_empty() => {}
+            None => host.unpack(self.request, bytes),
+        }
+    }
 }
 
 /// A message that came before its receive.
@@ -56,6 +70,12 @@ pub struct Message {
     /// As sent, with the bits that matching ignores.
     pub tag: i32,
     pub body: Body,
+}
+
+impl Message {
+    pub fn status(&self, key: Key) -> Status {
+        Status { source: key.source(), tag: self.tag, size: self.body.size() }
+    }
 }
 
 const INLINE: usize = 21;
@@ -104,7 +124,7 @@ pub struct Queues {
     wildcards: u64,
     communicators: u32,
     /// Set once the context is revoked: the tags that may still pass.
-    pub spared_tags: Option<Box<[i32]>>,
+    spared_tags: Option<Box<[i32]>>,
 }
 
 impl Queues {
@@ -125,30 +145,30 @@ impl Queues {
     /// Takes the receive that a message matches, with the pattern that it was posted under.
     #[inline(always)]
     pub fn take_receive(&mut self, message: Key) -> Option<(Key, Receive)> {
-        let mut place = self.posted.oldest()?;
-        if !Key(self.posted.get(place).0).accepts(message.0) {
-            place = self.search_receives(message)?;
+        let mut position = self.posted.oldest()?;
+        if !Key(self.posted.get(position).0).accepts(message.0) {
+            position = self.search_receives(message)?;
         }
-        let (pattern, (_, receive)) = self.posted.remove(place);
+        let (pattern, (_, receive)) = self.posted.remove(position);
         Some((Key(pattern), receive))
     }
 
-    fn search_receives(&mut self, message: Key) -> Option<Place> {
-        let mut best: Option<(u64, Place)> = None;
+    fn search_receives(&mut self, message: Key) -> Option<Position> {
+        let mut best: Option<(u64, Position)> = None;
         for wild in [0, ANY_SOURCE, ANY_TAG, ANY_SOURCE | ANY_TAG] {
             if wild & !self.wildcards == 0
-                && let Some(place) = self.posted.find(message.0 | wild, |_| true)
+                && let Some(position) = self.posted.find(message.0 | wild, |_| true)
             {
-                let &(number, _) = self.posted.get(place).1;
-                best = best.filter(|&(earliest, _)| earliest < number).or(Some((number, place)));
+                let &(number, _) = self.posted.get(position).1;
+                best = best.filter(|&(earliest, _)| earliest < number).or(Some((number, position)));
             }
         }
-        best.map(|(_, place)| place)
+        best.map(|(_, position)| position)
     }
 
     pub fn withdraw_receive(&mut self, pattern: Key, request: Request) -> bool {
-        let place = self.posted.find(pattern.0, |(_, receive)| receive.request == request);
-        place.map(|place| self.posted.remove(place)).is_some()
+        let position = self.posted.find(pattern.0, |(_, receive)| receive.request == request);
+        position.map(|position| self.posted.remove(position)).is_some()
     }
 
     pub fn extract_receives(
@@ -157,6 +177,14 @@ impl Queues {
     ) -> Vec<(Key, Request)> {
         let doomed = self.posted.extract(|pattern, (_, receive)| is_doomed(Key(pattern), receive.request));
         doomed.into_iter().map(|(pattern, (_, receive))| (Key(pattern), receive.request)).collect()
+    }
+
+    pub fn revoke(&mut self, spared_tags: &[i32]) {
+        self.spared_tags = Some(spared_tags.into());
+    }
+
+    pub fn is_revoked(&self, key: Key) -> bool {
+        self.spared_tags.as_ref().is_some_and(|spared| !spared.contains(&key.tag()))
     }
 
     pub fn keep(&mut self, key: Key, message: Message) {
@@ -169,24 +197,24 @@ impl Queues {
     }
 
     /// The oldest message that a pattern accepts.
-    pub fn find_message(&mut self, pattern: Key) -> Option<Place> {
+    pub fn find_message(&mut self, pattern: Key) -> Option<Position> {
         if !pattern.has_wildcard() {
             return self.unexpected.find(pattern.0, |_| true);
         }
-        self.unexpected.places().find(|&place| pattern.accepts(self.unexpected.get(place).0))
+        self.unexpected.positions().find(|&position| pattern.accepts(self.unexpected.get(position).0))
     }
 
-    pub fn find_sent(&mut self, key: Key, peer: PeerId, id: u32) -> Option<Place> {
+    pub fn find_sent(&mut self, key: Key, peer: PeerId, id: u32) -> Option<Position> {
         self.unexpected.find(key.0, |message| message.peer == peer && message.id == id)
     }
 
-    pub fn message(&self, place: Place) -> (Key, &Message) {
-        let (key, message) = self.unexpected.get(place);
+    pub fn message(&self, position: Position) -> (Key, &Message) {
+        let (key, message) = self.unexpected.get(position);
         (Key(key), message)
     }
 
-    pub fn take_message(&mut self, place: Place) -> (Key, Message) {
-        let (key, message) = self.unexpected.remove(place);
+    pub fn take_message(&mut self, position: Position) -> (Key, Message) {
+        let (key, message) = self.unexpected.remove(position);
         (Key(key), message)
     }
 
@@ -199,7 +227,7 @@ impl Queues {
     }
 
     pub fn receives(&self) -> impl Iterator<Item = Request> {
-        self.posted.places().map(|place| self.posted.get(place).1.1.request)
+        self.posted.positions().map(|position| self.posted.get(position).1.1.request)
     }
 
     fn is_empty(&self) -> bool {

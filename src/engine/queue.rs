@@ -11,9 +11,9 @@ use slab::Slab;
 
 const NONE: u32 = u32::MAX;
 
-/// A place in a queue, good until that entry is removed.
+/// A position in a queue, good until that entry is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(u32);
+pub struct Position(u32);
 
 struct Node<T> {
     key: u64,
@@ -62,25 +62,26 @@ impl<T> Queue<T> {
     }
 
     #[inline]
-    pub fn get(&self, place: Place) -> (u64, &T) {
-        let node = &self.nodes[place.0 as usize];
+    pub fn get(&self, position: Position) -> (u64, &T) {
+        let node = &self.nodes[position.0 as usize];
         (node.key, &node.value)
     }
 
     #[inline]
-    pub fn oldest(&self) -> Option<Place> {
-        (self.oldest != NONE).then_some(Place(self.oldest))
+    pub fn oldest(&self) -> Option<Position> {
+        (self.oldest != NONE).then_some(Position(self.oldest))
     }
 
     /// Oldest first.
-    pub fn places(&self) -> impl Iterator<Item = Place> {
-        let newer =
-            |place: &Place| Some(Place(self.nodes[place.0 as usize].newer)).filter(|next| next.0 != NONE);
+    pub fn positions(&self) -> impl Iterator<Item = Position> {
+        let newer = |position: &Position| {
+            Some(Position(self.nodes[position.0 as usize].newer)).filter(|next| next.0 != NONE)
+        };
         std::iter::successors(self.oldest(), newer)
     }
 
     /// The oldest entry with this key that is also wanted.
-    pub fn find(&mut self, key: u64, is_wanted: impl Fn(&T) -> bool) -> Option<Place> {
+    pub fn find(&mut self, key: u64, is_wanted: impl Fn(&T) -> bool) -> Option<Position> {
         let oldest = self.oldest()?;
         if self.get(oldest).0 == key && is_wanted(self.get(oldest).1) {
             return Some(oldest);
@@ -91,7 +92,7 @@ impl<T> Queue<T> {
         loop {
             here = self.nodes[here as usize].same;
             if is_wanted(&self.nodes[here as usize].value) {
-                return Some(Place(here));
+                return Some(Position(here));
             } else if here == newest {
                 return None;
             }
@@ -116,7 +117,7 @@ impl<T> Queue<T> {
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, Place(index): Place) -> (u64, T) {
+    pub fn remove(&mut self, Position(index): Position) -> (u64, T) {
         let node = self.nodes.remove(index as usize);
         match node.older {
             NONE => self.oldest = node.newer,
@@ -153,10 +154,10 @@ impl<T> Queue<T> {
 
     /// Removes the unwanted entries, and returns them oldest first.
     pub fn extract(&mut self, mut is_unwanted: impl FnMut(u64, &T) -> bool) -> Vec<(u64, T)> {
-        let unwanted = self.places().filter(|&place| {
-            let (key, value) = self.get(place);
+        let unwanted = self.positions().filter(|&position| {
+            let (key, value) = self.get(position);
             is_unwanted(key, value)
         });
-        unwanted.collect::<Vec<_>>().into_iter().map(|place| self.remove(place)).collect()
+        unwanted.collect::<Vec<_>>().into_iter().map(|position| self.remove(position)).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
 
-use super::{FERRY_NO_PEER, c_text};
+use super::types::{FERRY_NO_PEER, c_text};
 use crate::engine::{Endpoint, Host, Identity, Request};
 use crate::transport::{Caller, PeerId};
 

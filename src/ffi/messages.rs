@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::runtime::{self, Runtime};
-use super::{FerryBuffer, FerryEnvelope, FerryStatus};
+use super::state::{RUNTIME, Runtime};
+use super::types::{FerryBuffer, FerryEnvelope, FerryStatus};
 use crate::engine::{Copied, Receive, Request, Status, Urgency};
 use crate::transport::PeerId;
 
@@ -53,9 +53,9 @@ fn try_copy(
         FerryUrgency::Nonblocking => Urgency::Nonblocking,
     };
     let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
-    runtime::with(|it| match copy(it, urgency) {
+    RUNTIME.with(|it| match copy(it, urgency) {
         Some(Copied { id, is_held: true }) => {
-            it.hurry_courier();
+            it.hurry_background();
             result = FerryCopied { outcome: FerryCopy::Held, id };
         }
         Some(Copied { id, is_held: false }) => {
@@ -70,19 +70,19 @@ fn try_copy(
 /// Whether any held message has yet to leave, or any peer has other output waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_has_backlog() -> bool {
-    runtime::with(|it| it.engine.has_backlog()) != Some(false)
+    RUNTIME.with(|it| it.engine().has_backlog()) != Some(false)
 }
 
 /// Reports `Sent` for a held message once it has left.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_await_departure(peer: u32, owner: *mut c_void) -> bool {
-    start(|it| it.engine.await_departure(PeerId(peer), request(owner))).is_some()
+    start(|it| it.engine().await_departure(PeerId(peer), request(owner))).is_some()
 }
 
 /// Runs something that may leave output behind.
 #[inline(always)]
 fn start<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
-    runtime::with(|it| {
+    RUNTIME.with(|it| {
         let result = work(it);
         it.mind_backlog();
         result
@@ -119,7 +119,7 @@ pub unsafe extern "C" fn ferry_try_send(
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
     let bytes = unsafe { data.bytes() };
-    try_copy(urgency, |it, urgency| it.engine.try_send(PeerId(peer), envelope.into(), bytes?, urgency))
+    try_copy(urgency, |it, urgency| it.engine().try_send(PeerId(peer), envelope.into(), bytes?, urgency))
 }
 
 /// The fast path of a small packet.
@@ -135,7 +135,9 @@ pub unsafe extern "C" fn ferry_try_send_packet(
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
     let parts = unsafe { [header.bytes(), data.bytes()] };
-    try_copy(urgency, |it, urgency| it.engine.try_send_packet(PeerId(peer), [parts[0]?, parts[1]?], urgency))
+    try_copy(urgency, |it, urgency| {
+        it.engine().try_send_packet(PeerId(peer), [parts[0]?, parts[1]?], urgency)
+    })
 }
 
 /// Starts any send, and gives the id that names it to `ferry_cancel_send`.
@@ -153,10 +155,10 @@ pub unsafe extern "C" fn ferry_send(
 ) -> bool {
     // SAFETY: the caller's promise.
     let data = unsafe { data.lend() };
-    let started = runtime::with(|it| {
-        *id = it.engine.send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
-        if it.engine.has_backlog() {
-            it.hurry_courier();
+    let started = RUNTIME.with(|it| {
+        *id = it.engine().send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
+        if it.engine().has_backlog() {
+            it.hurry_background();
         }
     });
     started.is_some()
@@ -170,13 +172,13 @@ pub unsafe extern "C" fn ferry_send(
 pub unsafe extern "C" fn ferry_send_packet(peer: u32, data: FerryBuffer, owner: *mut c_void) -> bool {
     // SAFETY: the caller's promise.
     let data = unsafe { data.lend() };
-    start(|it| it.engine.send_packet(PeerId(peer), data, (!owner.is_null()).then(|| request(owner))))
+    start(|it| it.engine().send_packet(PeerId(peer), data, (!owner.is_null()).then(|| request(owner))))
         .is_some()
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_send(peer: u32, envelope: FerryEnvelope, id: u32, owner: *mut c_void) -> bool {
-    start(|it| it.engine.cancel_send(PeerId(peer), envelope.into(), id, request(owner))).is_some()
+    start(|it| it.engine().cancel_send(PeerId(peer), envelope.into(), id, request(owner))).is_some()
 }
 
 /// The fast path of a receive. False if nothing was done, and it must go through `ferry_receive`.
@@ -191,7 +193,7 @@ pub unsafe extern "C" fn ferry_try_receive(
 ) -> bool {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    runtime::with(move |it| it.engine.try_post(pattern.into(), receive)) == Some(true)
+    RUNTIME.with(move |it| it.engine().try_post(pattern.into(), receive)) == Some(true)
 }
 
 /// # Safety
@@ -205,20 +207,20 @@ pub unsafe extern "C" fn ferry_receive(
 ) -> FerryFound {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    found(start(|it| it.engine.post(pattern.into(), receive)), status)
+    found(start(|it| it.engine().post(pattern.into(), receive)), status)
 }
 
 /// True if the receive had not been matched. It then gets no event.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_receive(pattern: FerryEnvelope, owner: *mut c_void) -> bool {
-    runtime::with(|it| it.engine.cancel_receive(pattern.into(), request(owner))) == Some(true)
+    RUNTIME.with(|it| it.engine().cancel_receive(pattern.into(), request(owner))) == Some(true)
 }
 
 /// Shows each posted receive to a function, which may not call ferry.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_visit_receives(visit: extern "C" fn(request: *mut c_void)) {
-    runtime::with(|it| {
-        it.engine
+    RUNTIME.with(|it| {
+        it.engine()
             .posted_receives()
             .for_each(|request| visit(std::ptr::with_exposed_provenance_mut(request.0)))
     });
@@ -231,10 +233,10 @@ pub extern "C" fn ferry_probe(
     handle: Option<&mut usize>,
     status: &mut MaybeUninit<FerryStatus>,
 ) -> FerryFound {
-    let probed = runtime::with(|it| {
-        let Some(handle) = handle else { return it.engine.probe(pattern.into()) };
+    let probed = RUNTIME.with(|it| {
+        let Some(handle) = handle else { return it.engine().probe(pattern.into()) };
         let status;
-        (*handle, status) = it.engine.probe_and_take(pattern.into())?;
+        (*handle, status) = it.engine().probe_and_take(pattern.into())?;
         Some(status)
     });
     found(probed, status)
@@ -251,18 +253,18 @@ pub unsafe extern "C" fn ferry_receive_probed(
 ) -> FerryFound {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    found(start(|it| it.engine.receive_probed(handle, receive)), status)
+    found(start(|it| it.engine().receive_probed(handle, receive)), status)
 }
 
 /// A communicator that receives on this context has come into being.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_attach(context: u16) {
-    runtime::with(|it| it.engine.attach(context));
+    RUNTIME.with(|it| it.engine().attach(context));
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_detach(context: u16) {
-    runtime::with(|it| it.engine.detach(context));
+    RUNTIME.with(|it| it.engine().detach(context));
 }
 
 /// Fails a context's receives and drops its messages, until it is detached, but for those with certain tags.
@@ -273,5 +275,5 @@ pub extern "C" fn ferry_detach(context: u16) {
 pub unsafe extern "C" fn ferry_revoke(context: u16, spared_tags: *const i32, count: usize) {
     // SAFETY: the caller's promise.
     let spared_tags = unsafe { std::slice::from_raw_parts(spared_tags, count) };
-    start(|it| it.engine.revoke(context, spared_tags));
+    start(|it| it.engine().revoke(context, spared_tags));
 }

@@ -2,12 +2,12 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
+use std::ptr::{null, with_exposed_provenance_mut as pointer};
 
-use super::FerryStatus;
-use super::idle::Rest;
-use super::runtime::{self, Runtime};
+use super::state::{self, RUNTIME, Runtime};
+use super::types::FerryStatus;
 use crate::engine::Event;
+use crate::runtime::{Round, Wait};
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,8 +34,6 @@ pub enum FerryEventKind {
     /// A first call has found its process gone, for the cause at `data`. What is queued for it waits, and can be
     /// cancelled, until the host fails or forgets the peer.
     Absent,
-    /// No process can connect to this one any more, for the cause at `data`.
-    Deaf,
     /// The round found nothing, and the host should yield the core: see [`FerryWait::HostYields`].
     Yield,
     /// Ferry has stopped for good.
@@ -50,6 +48,8 @@ pub struct FerryEvent {
     pub data: *const c_void,
     pub status: FerryStatus,
     pub flag: bool,
+    /// Whether the round is known to end with this event.
+    pub is_last: bool,
 }
 
 /// What ferry may do with the processor if a round finds nothing.
@@ -65,90 +65,83 @@ pub enum FerryWait {
     HostYields,
 }
 
-/// Starts a round of progress, and takes its first event.
+/// Starts a round of progress, and takes its first event. The host may leave out its next `skips` blocking polls.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
-    let polled = runtime::with(|it| {
-        it.engine.poll();
-        let kind = take_event(it, event);
-        if it.engine.was_busy() || wait == FerryWait::Busy {
-            it.idle.end_wait();
-        } else if it.idle.should_rest() {
-            return rest(it, wait);
+pub extern "C" fn ferry_poll(
+    wait: FerryWait,
+    event: &mut MaybeUninit<FerryEvent>,
+    skips: &mut u32,
+) -> FerryEventKind {
+    let wait = match wait {
+        FerryWait::Busy => Wait::Busy,
+        FerryWait::MayYield => Wait::MayYield,
+        FerryWait::MayNap => Wait::MayNap,
+        FerryWait::HostYields => Wait::HostYields,
+    };
+    let polled = RUNTIME.with(|it| {
+        let round = it.poll(wait, |host| (host.has_mail)());
+        *skips = it.polls_to_skip(wait);
+        match round {
+            Round::HasEvent => take_event(it, event),
+            Round::Empty => FerryEventKind::None,
+            Round::Yield => FerryEventKind::Yield,
         }
-        kind
     });
     polled.unwrap_or(FerryEventKind::Stopped)
 }
 
-#[inline(never)]
-fn rest(runtime: &mut Runtime, wait: FerryWait) -> FerryEventKind {
-    runtime.serve_readers();
-    match runtime.idle.choose_rest(wait == FerryWait::MayNap) {
-        Rest::Yield if wait == FerryWait::HostYields => {
-            runtime.idle.count_yield();
-            return FerryEventKind::Yield;
-        }
-        Rest::Yield => {
-            std::thread::yield_now();
-            runtime.idle.count_yield();
-        }
-        Rest::Nap(_) if (runtime.engine.host().has_mail)() => {}
-        Rest::Nap(length) => runtime.engine.transport().nap(length),
-    }
-    FerryEventKind::None
-}
-
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_next_event(event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
-    runtime::with(|it| take_event(it, event)).unwrap_or(FerryEventKind::Stopped)
+    let taken = RUNTIME.with(|it| if it.has_event() { take_event(it, event) } else { FerryEventKind::None });
+    taken.unwrap_or(FerryEventKind::Stopped)
 }
 
+#[inline(always)]
 fn take_event(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+    match runtime.engine().next_event() {
+        // The round may go on past a completed receive, which no later event can outdate.
+        Some(Event::Received { request, status }) => {
+            let (subject, is_last) = (pointer(request.0), !runtime.has_event());
+            out.write(FerryEvent { subject, data: null(), status: status.into(), flag: false, is_last });
+            FerryEventKind::Received
+        }
+        Some(event) => translate(runtime, event, out),
+        None => FerryEventKind::None,
+    }
+}
+
+#[inline(never)]
+fn translate(runtime: &mut Runtime, event: Event, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
     use FerryEventKind as Kind;
-    let Some(event) = runtime.engine.next_event() else {
-        runtime.mind_backlog();
-        return Kind::None;
-    };
-    let out = out.write(FerryEvent {
-        subject: null_mut(),
-        data: null(),
-        status: FerryStatus::default(),
-        flag: false,
-    });
-    let (kind, subject);
-    (kind, subject, out.flag) = match event {
+    let (mut status, mut data) = (FerryStatus::default(), null());
+    let (kind, subject, flag) = match event {
         Event::Sent { request, is_ok } => (Kind::Sent, request.0, is_ok),
         Event::PacketSent { request, is_ok } => (Kind::PacketSent, request.0, is_ok),
         Event::CancelAnswered { request, is_cancelled } => (Kind::CancelAnswered, request.0, is_cancelled),
         Event::Revoked { request } => (Kind::Revoked, request.0, false),
         Event::Opened { endpoint } => (Kind::Opened, endpoint.0, false),
         Event::Closed { endpoint } => (Kind::Closed, endpoint.0, false),
-        Event::Received { request, status } => {
-            out.status = status.into();
+        Event::Received { request, status: found } => {
+            status = found.into();
             (Kind::Received, request.0, false)
         }
         Event::ReceiveFailed { request, source } => {
-            out.status.source = source;
+            status.source = source;
             (Kind::ReceiveFailed, request.0, false)
         }
         Event::Packet { endpoint, bytes } => {
-            (out.status.size, out.data) = (bytes.len(), runtime.engine.inbox()[bytes].as_ptr().cast());
+            (status.size, data) = (bytes.len(), runtime.engine().inbox()[bytes].as_ptr().cast());
             (Kind::Packet, endpoint.0, false)
         }
         Event::Lost { endpoint, cause } => {
-            out.data = runtime::set_message(&cause).cast();
+            data = state::set_message(&cause).cast();
             (Kind::Lost, endpoint.0, false)
         }
         Event::Absent { endpoint, cause } => {
-            out.data = runtime::set_message(&cause).cast();
+            data = state::set_message(&cause).cast();
             (Kind::Absent, endpoint.0, false)
         }
-        Event::Deaf(cause) => {
-            out.data = runtime::set_message(&cause).cast();
-            (Kind::Deaf, 0, false)
-        }
     };
-    out.subject = pointer(subject);
+    out.write(FerryEvent { subject: pointer(subject), data, status, flag, is_last: false });
     kind
 }

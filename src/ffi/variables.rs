@@ -3,21 +3,17 @@
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use once_cell::sync::Lazy;
 
-use super::runtime::{self, Runtime, lock};
-use super::{c_text, text};
+use super::state::{self, RUNTIME, lock};
+use super::types::{c_text, text};
 use crate::config::{Alias, Config, SPECS, Value};
-use crate::stats::{Stats, VARIABLES};
+use crate::runtime::{counters, guarded};
+use crate::stats::VARIABLES;
 
 /// Read when MPI_T starts, and used up by `ferry_init`.
 static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
-/// The counters as last published, for readers that cannot get at the engine.
-static COUNTERS: [AtomicU64; VARIABLES.len()] = [const { AtomicU64::new(0) }; _];
-static IS_READER_WAITING: AtomicBool = AtomicBool::new(false);
 
 struct Control {
     row: usize,
@@ -69,24 +65,8 @@ pub(super) fn take_config() -> Config {
     lock(&CONFIG).take().unwrap_or_else(Config::from_environment)
 }
 
-impl Runtime {
-    pub(super) fn publish_counters(&self) -> Stats {
-        IS_READER_WAITING.store(false, Relaxed);
-        let stats = self.engine.stats();
-        COUNTERS.iter().zip(VARIABLES).for_each(|(counter, it)| counter.store((it.read)(&stats), Relaxed));
-        stats
-    }
-
-    /// For a rank that waits, and so is hardly ever outside ferry.
-    pub(super) fn serve_readers(&self) {
-        if IS_READER_WAITING.load(Relaxed) {
-            self.publish_counters();
-        }
-    }
-}
-
 fn with_config<R>(work: impl FnOnce(&mut Config) -> Option<R>) -> Option<R> {
-    runtime::guarded(|| work(lock(&CONFIG).get_or_insert_with(Config::from_environment)))?
+    guarded(|| work(lock(&CONFIG).get_or_insert_with(Config::from_environment))).ok()?
 }
 
 /// Describes one control variable. False past the last.
@@ -97,7 +77,7 @@ pub extern "C" fn ferry_setting(index: usize, out: &mut MaybeUninit<FerrySetting
         let (kind, number, text) = match &config.entries[*row].value {
             Value::Int(number) => (FerryType::Int, (*number).into(), std::ptr::null()),
             Value::Size(size) => (FerryType::Size, *size as i64, std::ptr::null()),
-            Value::Text(text) => (FerryType::Text, 0, runtime::set_message(text)),
+            Value::Text(text) => (FerryType::Text, 0, state::set_message(text)),
         };
         Some(FerrySetting { row: *row, name: name.as_ptr(), help: help.as_ptr(), kind, number, text })
     });
@@ -132,7 +112,5 @@ pub extern "C" fn ferry_counter(index: usize, out: &mut MaybeUninit<FerryCounter
 /// as old as the read before.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_read_counter(index: usize) -> u64 {
-    IS_READER_WAITING.store(true, Relaxed);
-    runtime::try_with(|it| it.publish_counters());
-    COUNTERS.get(index).map_or(0, |counter| counter.load(Relaxed))
+    counters::read(index, || _ = RUNTIME.try_with(|it| it.publish_counters()))
 }

@@ -5,18 +5,22 @@ use std::ptr::NonNull;
 /// What is left of a buffer that the user has lent to an operation: either plain bytes, or a number of bytes
 /// that only the host can pack and unpack.
 #[derive(Debug)]
-pub struct Buffer {
+pub struct Buffer<const IS_WRITABLE: bool> {
     start: Option<NonNull<u8>>,
     len: usize,
 }
 
-// SAFETY: the bytes are lent to the operation, not to the thread that started it.
-unsafe impl Send for Buffer {}
+/// Its bytes may be read-only, or shared with other sends.
+pub type SendBuffer = Buffer<false>;
+pub type ReceiveBuffer = Buffer<true>;
 
-impl Buffer {
+// SAFETY: the bytes are lent to the operation, not to the thread that started it.
+unsafe impl<const IS_WRITABLE: bool> Send for Buffer<IS_WRITABLE> {}
+
+impl<const IS_WRITABLE: bool> Buffer<IS_WRITABLE> {
     /// # Safety
-    /// The bytes must stay valid, and be left alone by their owner, until the operation ends. Those given to a
-    /// receive must be writable. `start` may be null if `len` is 0.
+    /// The bytes must stay valid, and be left alone by their owner, until the operation ends. Those of a
+    /// [`ReceiveBuffer`] must be writable, and its alone. `start` may be null if `len` is 0.
     #[inline]
     pub unsafe fn contiguous(start: *mut u8, len: usize) -> Self {
         Self { start: Some(NonNull::new(start).unwrap_or(NonNull::dangling())), len }
@@ -38,19 +42,6 @@ impl Buffer {
         self.start.map(|start| start.as_ptr().expose_provenance())
     }
 
-    #[inline]
-    pub fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: `contiguous` was promised that these bytes are valid and that nobody else changes them.
-        self.start.map(|start| unsafe { std::slice::from_raw_parts(start.as_ptr(), self.len) })
-    }
-
-    /// For receives only: a send's bytes may be read-only, or shared with other sends.
-    #[inline]
-    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: `contiguous` was promised that a receive's bytes are writable and its alone.
-        self.start.map(|start| unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.len) })
-    }
-
     /// Takes the first `len` bytes, or all if there are fewer.
     #[inline]
     pub fn split_off_front(&mut self, len: usize) -> Self {
@@ -63,5 +54,30 @@ impl Buffer {
 
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
+    }
+}
+
+impl SendBuffer {
+    #[inline]
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: `contiguous` was promised that these bytes are valid and that nobody changes them.
+        self.start.map(|start| unsafe { std::slice::from_raw_parts(start.as_ptr(), self.len) })
+    }
+}
+
+impl ReceiveBuffer {
+    #[inline]
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: `contiguous` was promised that these bytes are writable and this buffer's alone.
+        self.start.map(|start| unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.len) })
+    }
+}
+
+/// `copy_from_slice`, for which the commonest size is not worth a call to `memcpy`.
+#[inline(always)]
+pub fn copy_small(into: &mut [u8], from: &[u8]) {
+    match (<&mut [u8; 8]>::try_from(&mut *into), <&[u8; 8]>::try_from(from)) {
+        (Ok(into), Ok(from)) => *into = *from,
+        _ => into.copy_from_slice(from),
     }
 }

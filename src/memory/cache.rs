@@ -7,31 +7,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::Watch;
-use super::registry::Registry;
+use super::registry::{Access, Refusal, Registry};
+use super::watch::Watch;
 
 /// A rank that is in MPI unpins for itself meanwhile, and a run of unmaps wakes the sweeper only once.
 const SWEEP_DELAY: Duration = Duration::from_millis(2);
 
-/// What a registration allows. Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Access {
-    /// For memory that cannot be written. Never cached: made writable, its pages would be replaced.
-    ReadOnly,
-    Local,
-    RemoteWrite,
-}
-
 /// One transfer's hold on a registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease(pub u32);
-
-#[derive(Debug)]
-pub enum Refusal {
-    /// Transfers under way hold all the bytes that may be pinned.
-    OverLimit,
-    Device(io::Error),
-}
 
 pub struct Cache<R> {
     /// The registrations that transfers hold, by lease. The idle ones are in the registry.
@@ -39,8 +23,8 @@ pub struct Cache<R> {
     registry: Arc<Mutex<Registry<R>>>,
     _sweeper: Option<Sweeper>,
     pinned_bytes: Arc<AtomicUsize>,
-    pub hits: u64,
-    pub misses: u64,
+    hits: u64,
+    misses: u64,
 }
 
 impl<R: Send + 'static> Cache<R> {
@@ -57,6 +41,10 @@ impl<R: Send + 'static> Cache<R> {
 
     pub fn registration(&self, lease: Lease) -> &R {
         self.leased[lease.0 as usize].as_ref().expect("a lease holds its registration")
+    }
+
+    pub fn hits_and_misses(&self) -> (u64, u64) {
+        (self.hits, self.misses)
     }
 
     /// Takes no lock, so a signal handler may ask.

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -95,6 +96,21 @@ impl Mapping {
     pub fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: as in `bytes`, and the mapping is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
+    }
+}
+
+/// A mapping that a device may write while it is read.
+pub struct SharedWords(Mapping);
+
+impl SharedWords {
+    pub fn new(count: usize) -> io::Result<Self> {
+        Mapping::new(count * 8, false).map(Self)
+    }
+
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned and initialised, and this is the only view of it.
+        unsafe { std::slice::from_raw_parts(self.0.start.as_ptr().cast(), self.0.len / 8) }
     }
 }
 

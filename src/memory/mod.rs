@@ -9,8 +9,9 @@ mod pool;
 mod registry;
 mod watch;
 
-pub use buffer::Buffer;
-pub use cache::{Access, Cache, Lease, Refusal};
-pub use mapping::{Mapping, huge_page_size, locked_memory_limit, page_size};
+pub use buffer::{Buffer, ReceiveBuffer, SendBuffer, copy_small};
+pub use cache::{Cache, Lease};
+pub use mapping::{Mapping, SharedWords, huge_page_size, locked_memory_limit, page_size};
 pub use pool::{BufferPool, Slot};
+pub use registry::{Access, Refusal};
 pub use watch::Watch;

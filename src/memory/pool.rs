@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use super::Mapping;
+use super::mapping::Mapping;
 
 /// How far into a page the buffers start. On AMD's Zen 3, `memcpy` is 17 times slower if the destination is 1 to 31
 /// bytes further into its page than the source. Users' buffers tend to start near the front of one, so ours do not.
@@ -16,6 +16,8 @@ pub struct Slot(pub u16);
 pub struct BufferPool<const SIZE: usize> {
     mapping: Mapping,
     count: usize,
+    /// How many of them go through the free list.
+    shared: usize,
     /// A stack, so that the buffer used next is the one still in the processor's cache.
     free: Vec<Slot>,
 }
@@ -24,7 +26,7 @@ impl<const SIZE: usize> BufferPool<SIZE> {
     pub fn new(count: usize, wants_huge: bool) -> io::Result<Self> {
         let slots = u16::try_from(count).map_err(|_| io::ErrorKind::InvalidInput)?;
         let mapping = Mapping::new(SKEW + count * SIZE, wants_huge)?;
-        Ok(Self { mapping, count, free: (0..slots).rev().map(Slot).collect() })
+        Ok(Self { mapping, count, shared: count, free: (0..slots).rev().map(Slot).collect() })
     }
 
     #[inline]
@@ -38,8 +40,15 @@ impl<const SIZE: usize> BufferPool<SIZE> {
         self.free.push(slot);
     }
 
+    /// Takes buffers out for good.
+    pub fn set_aside(&mut self, count: usize) -> Vec<Slot> {
+        self.shared -= count;
+        self.free.split_off(self.free.len() - count)
+    }
+
+    /// How many there are to take and give back.
     pub fn count(&self) -> usize {
-        self.count
+        self.shared
     }
 
     pub fn free(&self) -> usize {

@@ -9,7 +9,24 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use slab::Slab;
 
 use super::coverage::Coverage;
-use super::{Access, Refusal, Watch, page_size};
+use super::mapping::page_size;
+use super::watch::Watch;
+
+/// What a registration allows. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// For memory that cannot be written. Never cached: made writable, its pages would be replaced.
+    ReadOnly,
+    Local,
+    RemoteWrite,
+}
+
+#[derive(Debug)]
+pub enum Refusal {
+    /// Transfers under way hold all the bytes that may be pinned.
+    OverLimit,
+    Device(io::Error),
+}
 
 struct Entry<R> {
     /// Away while there are leases.

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::{Mapping, page_size};
+use super::mapping::{Mapping, page_size};
 use crate::process::descriptor::Private;
 
 // From linux/userfaultfd.h. Every structure that these calls take is an array of 64-bit words.

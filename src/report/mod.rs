@@ -82,16 +82,18 @@ impl Notices {
         self.early = Vec::new();
     }
 
-    pub fn has_covered(&self, topic: &str) -> bool {
-        self.topics.contains(&topic)
+    /// Warns once for this topic on this node.
+    pub fn once(&mut self, topic: &'static str, text: impl FnOnce() -> String) {
+        if self.cover(topic) && self.claim(topic) {
+            log::warn!("{}", text());
+        }
     }
 
-    /// Warns once for this topic on this node. With no text, it only marks the topic as covered.
-    pub fn once(&mut self, topic: &'static str, text: Option<String>) {
-        if !self.has_covered(topic) {
-            self.topics.push(topic);
-            text.filter(|_| self.claim(topic)).inspect(|text| log::warn!("{text}"));
-        }
+    /// Keeps this rank from warning of a topic. False if it was covered already.
+    pub fn cover(&mut self, topic: &'static str) -> bool {
+        let is_new = !self.topics.contains(&topic);
+        self.topics.extend(is_new.then_some(topic));
+        is_new
     }
 
     pub fn peer_lost(&mut self, peer: &str, cause: &str) {

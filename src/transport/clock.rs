@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime};
 
 fn read(clock: ClockId) -> Duration {
@@ -12,6 +13,18 @@ fn read(clock: ClockId) -> Duration {
 #[inline]
 pub fn coarse() -> Duration {
     read(ClockId::CLOCK_MONOTONIC_COARSE)
+}
+
+/// Tells when the coarse clock has moved.
+#[derive(Default)]
+pub struct Clock(Option<TimeSpec>);
+
+impl Clock {
+    #[inline]
+    pub fn tick(&mut self) -> Option<Duration> {
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok()?;
+        (self.0 != Some(now)).then(|| Duration::from(*self.0.insert(now)))
+    }
 }
 
 #[inline]

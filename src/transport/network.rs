@@ -1,377 +1,335 @@
-//! The real transport. Every connection begins on a socket, and then stays there or moves to verbs.
+//! The real transport. It only routes: each call to the part that carries its peer, and each piece of news likewise.
 
-use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
-use super::door::Door;
-use super::handshake::{FINALIZED, expect_silence};
-use super::poller::{NOTHING, Poller, READ, Source, WRITE, Wire};
-use super::setup::Setup;
-use super::tcp::health::{Health, Watch};
-use super::tcp::routes::Routes;
-use super::tcp::{Stream, Streams};
-use super::verbs::Verbs;
-use super::{Answer, Caller, Knock, PeerId, Remote, Signal, Transport, Window, clock};
-use crate::card::Card;
-use crate::config::Settings;
-use crate::memory::{Buffer, Lease, Refusal, locked_memory_limit};
+use super::clock::{self, Clock};
+use super::connector::{Connector, Means, Opened};
+use super::link::{Links, Write};
+use super::tcp::address::{self, ListenError, Plan, Wishes};
+use super::tcp::health::{Health, kernel_retries};
+use super::tcp::interfaces::interfaces;
+use super::tcp::listener::Listener;
+use super::tcp::poller::{Poller, Readiness, Source};
+use super::tcp::routes::{Routes, routing_table};
+use super::tcp::sentinels::Sentinels;
+use super::tcp::streams::Streams;
+use super::traits::*;
+use super::verbs::placement::Placement;
+use super::verbs::{self, Rail, ReliableWire, Unavailable};
+use crate::card::{Card, Secret};
+use crate::config::{PREFIX, Settings, TransportChoice};
+use crate::memory::{ReceiveBuffer, SendBuffer};
+use crate::per_peer::PerPeer;
 use crate::report::Notices;
 use crate::stats::Stats;
 
-/// After this many reads in a row from one socket, polls read it directly instead of asking epoll first.
-const HOT_STREAK: u32 = 16;
-/// How many times a round may go back to a socket that had more than one read could take.
-const REREADS: u32 = 16;
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
 
+/// What carries a peer's messages.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Carrier {
+    /// Its connection is not open.
+    #[default]
+    None,
+    Tcp,
+    Link,
+}
+
+/// What only a thorough poll would find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketTraffic {
+    /// Calls, and the ends of connections.
+    None,
+    /// The same: every poll reads the one socket that carries messages.
+    HotAlone,
+    /// The messages of all but the busiest socket.
+    BesideHot,
+    Expected,
+}
+
 pub struct Network {
-    pub(super) links: Vec<Option<Link>>,
-    pub(super) door: Door,
-    pub(super) poller: Poller,
-    pub(super) streams: Streams,
+    carriers: PerPeer<Carrier>,
     /// Or why there is none.
-    pub(super) verbs: Result<Box<Verbs>, String>,
-    pub(super) signals: VecDeque<Signal>,
-    pub(super) settings: Settings,
-    pub(super) card: Card,
-    pub(super) routes: Routes,
-    pub(super) health: Health,
-    pub notices: Notices,
-    /// The links that are still being set up.
-    pub(super) setups: Vec<PeerId>,
-    pub(super) pace: Pace,
-}
-
-/// What decides how often a poll asks the kernel.
-#[derive(Default)]
-pub(super) struct Pace {
-    pub tcp_links: u64,
-    pub verbs_links: u64,
-    pub tcp_opened: u64,
-    pub verbs_opened: u64,
-    blocked_links: usize,
-    /// The socket that was read last, and how many times in a row.
-    streak: Option<(PeerId, u32)>,
-    hot: Option<PeerId>,
-    rereads: u32,
-    polls_since_check: u32,
-    last_tick: Duration,
+    rail: Result<Box<Rail>, String>,
+    streams: Streams,
+    sentinels: Sentinels,
+    connector: Connector,
+    poller: Poller,
+    readiness: Readiness,
+    signals: Signals,
+    clock: Clock,
     next_health_check: Duration,
+    tcp_eager_limit: usize,
+    verbs_eager_limit: usize,
+    /// Only the counters of connections are set.
+    stats: Stats,
+    notices: Notices,
 }
 
-pub(super) struct Link {
-    /// Under verbs it stays open and silent: its end is how a peer's death shows at once.
-    pub wire: Wire,
-    pub phase: Phase,
-    is_signalled: bool,
-    awaits_room: bool,
-    watch: Watch,
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("{PREFIX}TRANSPORT is verbs, but {0}")]
+    Verbs(#[from] Unavailable),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
 }
 
-#[repr(u8)] // A plain tag is quicker to test than one folded into a field.
-pub(super) enum Phase {
-    Setup(Box<Setup>),
-    Tcp(Stream),
-    Verbs,
-    /// A TCP link that waits to be released.
-    Lost,
+fn failed(action: &'static str) -> impl FnOnce(io::Error) -> OpenError {
+    move |error| OpenError::System(action, error)
 }
 
-impl Link {
-    pub fn new(wire: Wire, setup: Setup) -> Self {
-        Self {
-            wire,
-            phase: Phase::Setup(Box::new(setup)),
-            is_signalled: false,
-            awaits_room: false,
-            watch: Watch::default(),
-        }
+/// Fails only if verbs is required. The inner error is why TCP is used instead.
+fn open_rail(
+    settings: &Settings,
+    placement: &Placement,
+    notices: &mut Notices,
+) -> Result<Result<Box<Rail>, String>, Unavailable> {
+    if settings.transport == TransportChoice::Tcp {
+        return Ok(Err(format!("{PREFIX}TRANSPORT is tcp")));
     }
-
-    #[inline]
-    fn signal(&mut self, peer: PeerId, signals: &mut VecDeque<Signal>) {
-        if !std::mem::replace(&mut self.is_signalled, true) {
-            signals.push_back(Signal::Readable(peer));
+    match verbs::open(settings, placement, notices) {
+        Ok(rail) => Ok(Ok(Box::new(rail))),
+        Err(why) if settings.transport == TransportChoice::Verbs => Err(why),
+        Err(why) => {
+            if !matches!(why, Unavailable::NoDevice) || settings.devices.names_devices() {
+                notices.add_early(format!("using TCP instead of verbs: {why}"));
+            }
+            Ok(Err(why.to_string()))
         }
     }
 }
 
 #[inline(always)]
-pub(super) fn find(links: &mut [Option<Link>], peer: PeerId) -> Option<&mut Link> {
-    links.get_mut(peer.index())?.as_mut()
+fn links(rail: &mut Result<Box<Rail>, String>) -> &mut Links<ReliableWire> {
+    let Ok(rail) = rail else { unreachable!("a link needs a rail") };
+    rail.links_mut()
 }
 
 impl Network {
-    pub(super) fn timeout(&self) -> Duration {
-        Duration::from_secs(self.settings.link_timeout.into())
-    }
-
-    /// Ends every connection for good, trusting no bookkeeping and freeing no buffer.
-    pub fn halt(&mut self) {
-        self.verbs.iter_mut().for_each(|verbs| verbs.halt());
-        self.links.clear();
-        self.door.close();
-    }
-
-    /// Sleeps for this long at most, and less if a socket has news.
-    pub fn nap(&mut self, length: Duration) {
-        let hot = self.pace.hot.and_then(|peer| find(&mut self.links, peer));
-        self.poller.wait(hot.map(|link| &link.wire), length);
-        self.pace.polls_since_check = u32::MAX - 1;
-    }
-
-    fn check_sockets(&mut self) {
-        self.pace.polls_since_check = 0;
-        for index in 0..self.poller.check() {
-            match self.poller.event(index) {
-                (Source::Listener, ..) => self.door.accept(&self.poller, &mut self.signals),
-                (Source::Visitor(knock), ..) => self.door.listen_to(knock, &self.poller, &mut self.signals),
-                (Source::Device, ..) => {
-                    self.verbs.iter_mut().for_each(|verbs| verbs.handle_alarms(&mut self.signals))
-                }
-                (Source::Link(peer), is_readable, is_writable) => {
-                    self.link_is_ready(peer, is_readable, is_writable)
-                }
-            }
+    pub fn open(
+        settings: &Settings,
+        wishes: &Wishes,
+        placement: &Placement,
+        mut notices: Notices,
+    ) -> Result<Self, OpenError> {
+        let poller = Poller::new().map_err(failed("create an epoll set"))?;
+        let rail = open_rail(settings, placement, &mut notices)?;
+        if let Ok(rail) = &rail {
+            rail.alarms()
+                .and_then(|it| poller.add(it, Source::Device))
+                .map_err(failed("watch the device"))?;
         }
-    }
-
-    fn link_is_ready(&mut self, peer: PeerId, is_readable: bool, is_writable: bool) {
-        let Some(link) = find(&mut self.links, peer) else { return };
-        match (&mut link.phase, &mut self.verbs) {
-            (Phase::Setup(_), _) => self.advance_setup(peer),
-            (Phase::Tcp(stream), _) => {
-                stream.is_blocked &= !is_writable;
-                if is_readable {
-                    link.signal(peer, &mut self.signals);
-                }
-                if is_writable {
-                    self.update_interest(peer);
-                }
-            }
-            (Phase::Verbs, Ok(verbs)) => {
-                if let Err(error) = expect_silence(&link.wire.socket) {
-                    self.poller.ignore(&mut link.wire);
-                    verbs.hang_up(peer, describe_loss(&error), &mut self.signals);
-                }
-            }
-            _ => {}
+        let health = Health::new(Duration::from_secs(settings.link_timeout.into()), kernel_retries());
+        let streams = Streams::new(settings, health).map_err(failed("map the TCP buffers"))?;
+        if settings.hugepage && rail.as_ref().map_or(streams.huge_bytes(), |rail| rail.huge_bytes()) == 0 {
+            notices.add_early(
+                "no free huge pages, so the pools use ordinary ones: raise vm.nr_hugepages".into(),
+            );
         }
-    }
 
-    /// Has epoll watch a TCP link for what it needs now. The hot link needs nothing: every poll reads it, and
-    /// leaving the set spares each arriving packet a wake-up.
-    fn update_interest(&mut self, peer: PeerId) {
-        let Some(Link { wire, phase: Phase::Tcp(stream), awaits_room, .. }) = find(&mut self.links, peer)
-        else {
-            return;
+        let interfaces = interfaces().map_err(failed("list the network interfaces"))?;
+        let plan = Plan::new(wishes, &settings.interfaces, &interfaces, address::resolve)?;
+        let (socket, port) = plan.listen(&wishes.ports)?;
+        let secret = Secret::draw().map_err(failed("draw a secret"))?;
+        let listener = Listener::new(socket, secret, &poller).map_err(failed("watch the listener"))?;
+        let mut card = Card {
+            secret,
+            host: address::host_id(),
+            port,
+            addresses: plan.addresses,
+            listens_everywhere: plan.bind.is_none(),
+            has_verbs: rail.is_ok(),
+            notices: notices.seal(),
         };
-        self.pace.blocked_links =
-            self.pace.blocked_links + usize::from(stream.is_blocked) - usize::from(*awaits_room);
-        *awaits_room = stream.is_blocked;
-        let interest = if self.pace.hot == Some(peer) { NOTHING } else { READ };
-        let interest = if stream.is_blocked { interest | WRITE } else { interest };
-        if let Err(error) = self.poller.watch(wire, Source::Link(peer), interest) {
-            self.lose_stream(peer, format!("epoll_ctl failed: {error}"));
+        card.shorten();
+        let routes = Routes::new(card.host, interfaces, routing_table(), &wishes.interface.name);
+        Ok(Self {
+            carriers: PerPeer::default(),
+            rail,
+            streams,
+            sentinels: Sentinels::new(health),
+            connector: Connector::new(listener, card, routes, &poller, health, settings),
+            poller,
+            readiness: Readiness::default(),
+            signals: Signals::new(),
+            clock: Clock::default(),
+            next_health_check: Duration::ZERO,
+            tcp_eager_limit: settings.tcp_eager_limit,
+            verbs_eager_limit: settings.verbs_eager_limit,
+            stats: Stats::default(),
+            notices,
+        })
+    }
+
+    pub fn card(&self) -> &Card {
+        self.connector.card()
+    }
+
+    pub fn notices(&mut self) -> &mut Notices {
+        &mut self.notices
+    }
+
+    /// The transport that this rank offers, for its log line.
+    pub fn describe(&self) -> String {
+        let listener = SocketAddr::new(self.card().addresses[0].ip, self.card().port);
+        match &self.rail {
+            Ok(rail) => format!("transport=verbs port={} listener={listener}", rail.name()),
+            Err(why) => format!("transport=tcp listener={listener} ({why})"),
         }
     }
 
     #[inline]
-    fn note_read(&mut self, peer: PeerId) {
-        if self.pace.hot == Some(peer) {
-            return;
-        }
-        let length = self.pace.streak.filter(|&(last, _)| last == peer).map_or(1, |(_, length)| length + 1);
-        self.pace.streak = Some((peer, length));
-        let hot = (length >= HOT_STREAK).then_some(peer);
-        let changed = std::mem::replace(&mut self.pace.hot, hot).or(hot);
-        changed.into_iter().for_each(|peer| self.update_interest(peer));
-    }
-
-    /// Stops using a TCP link. Its socket stays open until the release.
-    fn retire_stream(&mut self, peer: PeerId) {
-        let Some(link) = find(&mut self.links, peer) else { return };
-        if let Phase::Tcp(stream) = &mut link.phase {
-            self.streams.discard(stream);
-            self.poller.ignore(&mut link.wire);
-            self.pace.blocked_links -= usize::from(link.awaits_room);
-            self.pace.hot.take_if(|hot| *hot == peer);
-            link.phase = Phase::Lost;
+    pub fn socket_traffic(&self) -> SocketTraffic {
+        match (self.stats.tcp_connections, self.streams.has_hot_socket()) {
+            _ if self.streams.awaits_room() || self.connector.is_busy() => SocketTraffic::Expected,
+            (0, _) => SocketTraffic::None,
+            (1, true) => SocketTraffic::HotAlone,
+            (_, true) => SocketTraffic::BesideHot,
+            (_, false) => SocketTraffic::Expected,
         }
     }
 
-    fn lose_stream(&mut self, peer: PeerId, cause: String) {
-        self.retire_stream(peer);
-        self.signals.push_back(Signal::Lost(peer, cause.into()));
+    /// Sleeps for this long at most, and less if a socket has news.
+    pub fn nap(&self, length: Duration) {
+        self.poller.wait(self.streams.hot_socket(), length);
     }
 
-    /// Runs one write on a TCP link, and has epoll say when there is room again if it found none.
+    /// Ends every connection for good, and leaves the inbox where it is. Nothing else may be called afterwards.
+    pub fn halt(&mut self) {
+        if let Ok(rail) = &mut self.rail {
+            rail.links_mut().halt();
+        }
+        self.streams.close_all();
+        self.sentinels.close_all();
+        self.connector.close_all();
+    }
+
     #[inline(always)]
-    fn with_stream<R>(
-        &mut self,
-        peer: PeerId,
-        act: impl FnOnce(&mut Streams, &mut Stream, &Wire) -> R,
-    ) -> Option<R> {
-        let Link { wire, phase: Phase::Tcp(stream), awaits_room, .. } = find(&mut self.links, peer)? else {
-            return None;
-        };
-        let result = act(&mut self.streams, stream, wire);
-        if stream.has_failed() {
-            // The read reports it, after whatever has arrived. Not every error wakes epoll.
-            find(&mut self.links, peer)?.signal(peer, &mut self.signals);
-        } else if stream.is_blocked != *awaits_room {
-            self.update_interest(peer);
+    fn carrier(&self, peer: PeerId) -> Carrier {
+        self.carriers.get(peer).copied().unwrap_or_default()
+    }
+
+    /// Takes a step of the connector's, and gives a carrier to each connection that it opens.
+    fn connecting(&mut self, step: impl FnOnce(&mut Connector, &mut Means<'_>)) {
+        let rail = self.rail.as_deref_mut().map_err(|why| why.as_str());
+        step(&mut self.connector, &mut Means { rail, signals: &mut self.signals, now: clock::coarse() });
+        while let Some(opened) = self.connector.next_opened() {
+            self.carry(opened);
         }
-        Some(result)
+    }
+
+    fn carry(&mut self, Opened { peer, socket, verbs, whom }: Opened) {
+        log::debug!("connected to {whom} over {}", if verbs.is_ok() { "verbs" } else { "TCP" });
+        self.signals.push_back(Signal::Opened(peer));
+        let Err(why) = verbs else {
+            self.carriers.set(peer, Carrier::Link);
+            self.stats.verbs_connections += 1;
+            self.stats.verbs_connections_total += 1;
+            self.sentinels.add(peer, socket);
+            return links(&mut self.rail).open(peer, &mut self.signals);
+        };
+        self.carriers.set(peer, Carrier::Tcp);
+        self.stats.tcp_connections += 1;
+        self.stats.tcp_connections_total += 1;
+        self.streams.add(peer, socket);
+        if let Ok(rail) = &mut self.rail {
+            rail.release(peer);
+            self.notices.once("fallback", || format!("using TCP instead of verbs to reach {whom}: {why}"));
+        }
     }
 
     #[inline(never)]
-    fn restage(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
-        let (slot, start, len) = self.with_stream(peer, |streams, stream, wire| {
-            streams.stage(stream, &wire.socket);
-            stream.extend(least, most)
-        })??;
-        Some(&mut self.streams.pool.bytes_mut(slot)[start..][..len])
+    fn check_sockets(&mut self) {
+        for index in 0..self.readiness.refresh(&self.poller) {
+            match self.readiness.get(index) {
+                (Source::Listener, ..) => {
+                    self.connector.listener().accept(clock::coarse(), &mut self.signals)
+                }
+                (Source::Call(call), ..) => self.connector.listener().read(call, &mut self.signals),
+                (Source::Device, ..) => {
+                    if let Ok(rail) = &mut self.rail {
+                        rail.handle_alarms(&mut self.signals);
+                    }
+                }
+                (Source::Peer(peer), is_readable, is_writable) => match self.carrier(peer) {
+                    Carrier::None => self.connecting(|connector, means| connector.advance(peer, means)),
+                    Carrier::Tcp => self.streams.wake(peer, is_readable, is_writable, &mut self.signals),
+                    Carrier::Link => {
+                        if let Some(cause) = self.sentinels.read(peer) {
+                            links(&mut self.rail).hang_up(peer, cause, &mut self.signals);
+                        }
+                    }
+                },
+            }
+        }
     }
 
-    /// The verbs transport, if this link uses it.
-    #[inline(always)]
-    fn verbs_of(&mut self, peer: PeerId) -> Option<(&mut Verbs, &mut VecDeque<Signal>)> {
-        let Phase::Verbs = find(&mut self.links, peer)?.phase else { return None };
-        Some((self.verbs.as_mut().ok()?, &mut self.signals))
+    #[cold]
+    fn finish_probes(&mut self) {
+        while let Some((peer, outcome)) = self.rail.as_mut().ok().and_then(|it| it.links_mut().next_probe()) {
+            self.connecting(|connector, means| connector.probed(peer, outcome, means));
+        }
     }
 
     #[cold]
     fn tick(&mut self, now: Duration) {
-        self.pace.last_tick = now;
-        self.door.tick(now, &self.poller, &mut self.signals);
-        self.check_dials(now);
-        self.verbs.iter_mut().for_each(|verbs| verbs.tick(now, &mut self.signals));
-        if now >= self.pace.next_health_check {
-            self.pace.next_health_check = now + HEALTH_INTERVAL;
-            self.check_health(now);
+        self.connecting(Connector::tick);
+        if let Ok(rail) = &mut self.rail {
+            rail.tick(now, &mut self.signals);
         }
-    }
-
-    fn check_health(&mut self, now: Duration) {
-        for peer in (0..self.links.len() as u32).map(PeerId) {
-            let Some(Link { wire, phase, watch, .. }) = find(&mut self.links, peer) else { continue };
-            let has_written = match phase {
-                Phase::Tcp(stream) => std::mem::take(&mut stream.has_written),
-                Phase::Setup(_) => true,
-                Phase::Verbs => false,
-                Phase::Lost => continue,
-            };
-            if !self.health.is_silent(watch, &wire.socket, has_written, now) {
-                continue;
-            }
-            let error = io::ErrorKind::TimedOut.into();
-            match (phase, &mut self.verbs) {
-                (Phase::Setup(_), _) => self.setback(peer, &error),
-                (Phase::Verbs, Ok(verbs)) => {
-                    *watch = Watch::default();
-                    self.poller.ignore(wire);
-                    verbs.hang_up(peer, describe_loss(&error), &mut self.signals);
-                }
-                _ => self.lose_stream(peer, describe_loss(&error)),
-            }
-        }
-    }
-
-    /// A buffer that cannot be registered is copied instead, which the user hears of if a limit is the cause.
-    fn note_refusal(&mut self, refusal: &Refusal, len: usize) {
-        let is_shortage =
-            !matches!(refusal, Refusal::Device(error) if error.kind() != io::ErrorKind::OutOfMemory);
-        log::debug!("copying {len} bytes that cannot be registered: {refusal:?}");
-        if is_shortage && !self.notices.has_covered("locked memory") {
-            let limit = locked_memory_limit().filter(|&limit| limit < self.settings.pin_limit);
-            let text = limit.map(|limit| {
-                format!(
-                    "locked memory is limited to {} KiB, too little to pin {} KiB more",
-                    limit >> 10,
-                    len >> 10
-                )
+        if now >= self.next_health_check {
+            self.next_health_check = now + HEALTH_INTERVAL;
+            self.connecting(Connector::check_health);
+            self.streams.check_health(now, &mut self.signals);
+            self.sentinels.check_health(now, |peer, cause| {
+                links(&mut self.rail).hang_up(peer, cause, &mut self.signals)
             });
-            self.notices.once(
-                "locked memory",
-                text.map(|text| format!("{text}, so large messages are copied: raise ulimit -l")),
-            );
         }
-    }
-}
-
-pub(super) fn describe_loss(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::TimedOut | io::ErrorKind::HostUnreachable | io::ErrorKind::NetworkUnreachable => {
-            format!("its host has stopped answering ({error}; see MPIR_CVAR_NEMESIS_FERRY_LINK_TIMEOUT)")
-        }
-        _ if error.raw_os_error() == Some(libc::EFAULT) => {
-            format!("{error}: check the message's buffer and count")
-        }
-        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => {
-            format!("{error}; it has probably died")
-        }
-        _ => format!("the connection failed: {error}"),
     }
 }
 
 impl Transport for Network {
     fn dial(&mut self, peer: PeerId, card: Card, caller: Caller) {
-        self.start_dial(peer, card, caller);
+        self.connecting(|connector, means| connector.dial(peer, card, caller, means));
     }
 
-    fn answer(&mut self, knock: Knock, answer: Answer) {
-        let refusal = match answer {
-            Answer::Admit(peer) => return self.admit(knock, peer),
-            Answer::Later if !self.door.is_overdue(knock) => {
-                return self.door.postpone(knock, Some(self.timeout()));
-            }
-            Answer::Later => "it does not know this process group",
-            Answer::Refuse => FINALIZED,
-        };
-        self.door.dismiss(knock, Some(refusal.into()), &self.poller, &mut self.signals);
+    fn answer(&mut self, call: CallId, answer: Answer) {
+        let has_connection = matches!(answer, Answer::Admit(peer) if self.carrier(peer) != Carrier::None);
+        self.connecting(|connector, means| connector.answer(call, answer, has_connection, means));
     }
 
     fn release(&mut self, peer: PeerId) {
-        self.retire_stream(peer);
-        self.verbs.iter_mut().for_each(|verbs| verbs.release(peer));
-        self.signals.retain(|signal| signal.peer() != Some(peer));
-        let Some(link) = self.links.get_mut(peer.index()).and_then(Option::take) else { return };
-        match link.phase {
-            Phase::Setup(_) => self.setups.retain(|&other| other != peer),
-            Phase::Verbs => self.pace.verbs_links -= 1,
-            Phase::Tcp(_) | Phase::Lost => self.pace.tcp_links -= 1,
+        match self.carriers.take(peer) {
+            Carrier::None => self.connector.release(peer),
+            Carrier::Tcp => self.stats.tcp_connections -= 1,
+            Carrier::Link => self.stats.verbs_connections -= 1,
         }
-        self.poller.close(link.wire);
+        if let Ok(rail) = &mut self.rail {
+            rail.release(peer);
+        }
+        self.streams.release(peer);
+        self.sentinels.release(peer);
+        self.signals.retain(|signal| signal.peer() != Some(peer));
     }
 
-    #[inline]
-    fn poll(&mut self) {
-        if let Ok(verbs) = &mut self.verbs {
-            verbs.poll(&mut self.signals);
-            if !verbs.probes.is_empty() {
+    #[inline(always)]
+    fn poll(&mut self, look: Look) {
+        if let Ok(rail) = &mut self.rail {
+            rail.links_mut().poll(&mut self.signals);
+            if self.connector.is_busy() {
                 self.finish_probes();
             }
         }
-        let pace = &mut self.pace;
-        if let Some((peer, link)) = pace.hot.and_then(|peer| Some((peer, find(&mut self.links, peer)?))) {
-            link.signal(peer, &mut self.signals);
-        }
-        // Where no traffic is expected through epoll, it is asked only now and then, and on every tick.
-        let interval = match (pace.tcp_links, pace.hot) {
-            _ if pace.blocked_links > 0 || !self.setups.is_empty() => 1,
-            (0, _) => 256,
-            (1, Some(_)) => 64,
-            (_, Some(_)) => 8,
-            (_, None) => 1,
-        };
-        (pace.polls_since_check, pace.rereads) = (pace.polls_since_check + 1, 0);
-        let now = clock::coarse();
-        if now != pace.last_tick {
+        self.streams.poll(&mut self.signals);
+        if let Some(now) = self.clock.tick() {
             self.check_sockets();
             self.tick(now);
-        } else if pace.polls_since_check >= interval {
+        } else if look == Look::Thorough {
             self.check_sockets();
         }
     }
@@ -381,36 +339,19 @@ impl Transport for Network {
         self.signals.pop_front()
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize) -> usize {
-        if let Some((verbs, signals)) = self.verbs_of(peer) {
-            verbs.read(peer, signals);
+        if self.carrier(peer) == Carrier::Link {
+            links(&mut self.rail).read(peer, &mut self.signals);
             return 0;
         }
-        let Some(link) = find(&mut self.links, peer) else { return 0 };
-        let Phase::Tcp(stream) = &mut link.phase else { return 0 };
-        link.is_signalled = false;
-        match self.streams.read(stream, &link.wire.socket, direct, expected) {
-            Ok((0, _)) if self.streams.is_inbox_empty() => 0,
-            Ok((len, has_more)) => {
-                if has_more && self.pace.rereads < REREADS {
-                    self.pace.rereads += 1;
-                    link.signal(peer, &mut self.signals);
-                }
-                self.note_read(peer);
-                len
-            }
-            Err(error) => {
-                self.lose_stream(peer, describe_loss(&error));
-                0
-            }
-        }
+        self.streams.read(peer, direct, expected, &mut self.signals)
     }
 
     #[inline(always)]
     fn inbox(&self) -> &[u8] {
-        match &self.verbs {
-            Ok(verbs) if self.streams.is_inbox_empty() => verbs.inbox(),
+        match &self.rail {
+            Ok(rail) if self.streams.is_inbox_empty() => rail.links().inbox(),
             _ => self.streams.inbox(),
         }
     }
@@ -418,78 +359,65 @@ impl Transport for Network {
     #[inline]
     fn clear_inbox(&mut self) {
         self.streams.clear_inbox();
-        self.verbs.iter_mut().for_each(|verbs| verbs.clear_inbox());
+        if let Ok(rail) = &mut self.rail {
+            rail.links_mut().clear_inbox();
+        }
     }
 
     #[inline]
     fn eager_limit(&self, peer: PeerId) -> Option<usize> {
-        match self.links.get(peer.index())?.as_ref()?.phase {
-            Phase::Tcp(_) => Some(self.settings.tcp_eager_limit),
-            Phase::Verbs => Some(self.settings.verbs_eager_limit),
-            Phase::Setup(_) | Phase::Lost => None,
+        match self.carrier(peer) {
+            Carrier::None => None,
+            Carrier::Tcp => Some(self.tcp_eager_limit),
+            Carrier::Link => Some(self.verbs_eager_limit),
+        }
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
+        match self.carrier(peer) {
+            Carrier::Link => links(&mut self.rail).send_short(peer, header, body, &mut self.signals),
+            _ => self.streams.send_short(peer, header, body, &mut self.signals),
         }
     }
 
     #[inline(always)]
     fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
-        let Phase::Tcp(stream) = &mut find(&mut self.links, peer)?.phase else {
-            let (verbs, signals) = self.verbs_of(peer)?;
-            return verbs.append(peer, least, most, signals);
-        };
-        match stream.extend(least, most) {
-            Some((slot, start, len)) => Some(&mut self.streams.pool.bytes_mut(slot)[start..][..len]),
-            None => self.restage(peer, least, most),
+        match self.carrier(peer) {
+            Carrier::Link => links(&mut self.rail).append(peer, least, most, &mut self.signals),
+            _ => self.streams.append(peer, least, most, &mut self.signals),
         }
     }
 
     fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize> {
-        self.with_stream(peer, |streams, stream, wire| streams.write(stream, &wire.socket, bytes))?
+        (self.carrier(peer) == Carrier::Tcp).then(|| self.streams.write(peer, bytes, &mut self.signals))?
     }
 
     fn cork(&mut self, peer: PeerId) {
-        self.with_stream(peer, |_, stream, _| stream.expects_more = true);
+        self.streams.cork(peer);
     }
 
     #[inline(never)]
     fn flush(&mut self, peer: PeerId) -> bool {
-        match self.verbs_of(peer) {
-            Some((verbs, signals)) => verbs.flush(peer, signals),
-            None => {
-                self.with_stream(peer, |streams, stream, wire| streams.flush(stream, &wire.socket))
-                    == Some(true)
-            }
+        match self.carrier(peer) {
+            Carrier::Link => links(&mut self.rail).flush(peer, &mut self.signals),
+            _ => self.streams.flush(peer, &mut self.signals),
         }
     }
 
-    fn output(&self, peer: PeerId) -> std::ops::Range<u64> {
-        match (self.links.get(peer.index()), &self.verbs) {
-            (Some(Some(Link { phase: Phase::Tcp(stream), .. })), _) => stream.output(),
-            (Some(Some(Link { phase: Phase::Verbs, .. })), Ok(verbs)) => verbs.output(peer),
-            // Nothing more leaves a link that is lost.
+    fn output(&self, peer: PeerId) -> Range<u64> {
+        match (self.carrier(peer), &self.rail) {
+            (Carrier::Tcp, _) => self.streams.output(peer),
+            (Carrier::Link, Ok(rail)) => rail.links().output(peer),
             _ => 0..u64::MAX,
         }
     }
 
     fn drain(&mut self, peer: PeerId) -> bool {
-        match self.verbs_of(peer) {
-            Some((verbs, signals)) => verbs.drain(peer, signals),
-            None => self.flush(peer),
+        match self.carrier(peer) {
+            Carrier::Link => links(&mut self.rail).drain(peer, &mut self.signals),
+            _ => self.flush(peer),
         }
-    }
-
-    fn expose(&mut self, peer: PeerId, buffer: &Buffer) -> Option<Window> {
-        let window = self.verbs_of(peer)?.0.expose(buffer.address()?, buffer.len());
-        window.inspect_err(|refusal| self.note_refusal(refusal, buffer.len())).ok()
-    }
-
-    fn conceal(&mut self, lease: Lease) {
-        self.verbs.iter_mut().for_each(|verbs| verbs.conceal(lease));
-    }
-
-    fn write_remote(&mut self, peer: PeerId, data: &Buffer, to: Remote, id: u32, slot: u16) -> bool {
-        let Some((verbs, signals)) = self.verbs_of(peer) else { return false };
-        let started = verbs.write_remote(peer, data, to, id, slot).map(|()| verbs.flush(peer, signals));
-        started.inspect_err(|refusal| self.note_refusal(refusal, data.len())).is_ok()
     }
 
     #[inline]
@@ -498,19 +426,39 @@ impl Transport for Network {
     }
 
     fn add_stats(&self, stats: &mut Stats) {
-        stats.tcp_connections += self.pace.tcp_links;
-        stats.verbs_connections += self.pace.verbs_links;
-        stats.tcp_connections_total += self.pace.tcp_opened;
-        stats.verbs_connections_total += self.pace.verbs_opened;
-        stats.credit_stalls += self.streams.socket_stalls;
-        stats.buffer_stalls += self.streams.buffer_stalls;
-        stats.huge_page_bytes += self.streams.huge_bytes() as u64;
-        self.verbs.iter().for_each(|verbs| verbs.add_stats(stats));
+        stats.add(&self.stats);
+        self.streams.add_stats(stats);
+        if let Ok(rail) = &self.rail {
+            rail.add_stats(stats);
+        }
+    }
+}
+
+impl RemoteMemory for Network {
+    fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
+        let is_linked = self.carrier(peer) == Carrier::Link;
+        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().expose(buffer, &mut self.notices)
+    }
+
+    fn pin(&mut self, peer: PeerId, data: &SendBuffer) -> Option<Region> {
+        let is_linked = self.carrier(peer) == Carrier::Link;
+        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().pin(data, &mut self.notices)
+    }
+
+    fn unpin(&mut self, region: Region) {
+        if let Ok(rail) = &mut self.rail {
+            rail.pinning().unpin(region);
+        }
+    }
+
+    fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16) {
+        let write = Write { id, transfer, from: from.start, len: from.len, to };
+        links(&mut self.rail).write_remote(peer, write, &mut self.signals);
     }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.links.drain(..).flatten().for_each(|link| self.poller.close(link.wire));
+        self.halt();
     }
 }

@@ -1,21 +1,30 @@
-//! A rank's way into the fabric. It takes every liberty that `Transport` allows, and checks how it is used.
+//! A rank's transport: the real link layer over a made-up wire, beside made-up sockets that take every liberty that
+//! `Transport` allows. It checks how it is used.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 
 use ferry::card::Card;
-use ferry::memory::{Buffer, Lease};
+use ferry::memory::{Lease, ReceiveBuffer, SendBuffer};
 use ferry::stats::Stats;
-use ferry::transport::{Answer, Caller, Knock, MAX_APPEND, PeerId, Remote, Signal, Transport, Window};
+use ferry::transport::link::{Links, Tuning, Write};
+use ferry::transport::*;
 
-use crate::fabric::{Exposure, Fabric, Phase, Write};
+use crate::device::{Devices, Pinned};
+use crate::fabric::{End, Fabric, Phase};
+use crate::plan::Plan;
+use crate::wire::MadeUpWire;
 
 pub struct Adapter {
     rank: usize,
     fabric: Rc<RefCell<Fabric>>,
-    /// The bytes that the engine was last given to fill in, and the end that they are for.
-    appended: Vec<u8>,
-    writing: usize,
+    devices: Rc<RefCell<Devices>>,
+    plan: Plan,
+    links: Links<MadeUpWire>,
+    /// The room that the engine was last given to fill in, and the end that it is for.
+    appended: Option<(*const [u8], usize)>,
+    socket_room: Vec<u8>,
     inbox: Vec<u8>,
     /// The end that the inbox was read at.
     reading: usize,
@@ -24,15 +33,16 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn new(rank: usize, fabric: Rc<RefCell<Fabric>>) -> Self {
-        Self {
-            rank,
-            fabric,
-            appended: Vec::new(),
-            writing: 0,
-            inbox: Vec::new(),
-            reading: 0,
-            clock: Cell::new(0),
-        }
+        let (plan, devices) = (fabric.borrow().plan.clone(), Rc::clone(&fabric.borrow().devices));
+        let tuning =
+            Tuning { credits: plan.credits as u32, rings: plan.rings, busy_chunks: plan.busy_chunks };
+        let links = Links::new(MadeUpWire::new(rank, Rc::clone(&devices), &plan), tuning);
+        let (appended, socket_room, inbox, reading, clock) = Default::default();
+        Self { rank, fabric, devices, plan, links, appended, socket_room, inbox, reading, clock }
+    }
+
+    pub fn links(&mut self) -> &mut Links<MadeUpWire> {
+        &mut self.links
     }
 
     /// Reports the marks in the inbox's first `len` bytes, which the engine has parsed.
@@ -47,10 +57,44 @@ impl Adapter {
 
     /// Hands the fabric the bytes that the engine has filled in.
     pub fn settle(&mut self) {
-        if !self.appended.is_empty() {
-            self.fabric.borrow_mut().append(self.writing, &self.appended);
-            self.appended.clear();
+        if let Some((room, index)) = self.appended.take() {
+            // SAFETY: the room is in a pool or in `socket_room`, and nothing has used either since.
+            self.fabric.borrow_mut().append(index, unsafe { &*room });
         }
+    }
+
+    /// The end of a peer whose link is open.
+    fn link_end(&self, peer: PeerId) -> Option<usize> {
+        self.with_end(peer, |fabric, index| fabric.ends[index].is_verbs.then_some(index))
+    }
+
+    fn with_links<R>(&mut self, act: impl FnOnce(&mut Links<MadeUpWire>, &mut Signals) -> R) -> R {
+        self.settle();
+        act(&mut self.links, &mut self.fabric.borrow_mut().signals[self.rank])
+    }
+
+    /// Gives an end that goes over verbs its channel. Both ends have one before either opens.
+    fn add_link(&mut self, peer: PeerId) {
+        let fabric = self.fabric.borrow();
+        if let Some(index) = fabric.find(self.rank, peer).filter(|&index| fabric.ends[index].is_verbs) {
+            self.devices.borrow_mut().create(index, self.rank, peer);
+            self.links.add(peer, index);
+            self.links.connected(peer, self.plan.credits as u32, self.plan.max_message);
+        }
+    }
+
+    fn register(
+        &mut self,
+        peer: PeerId,
+        address: Option<usize>,
+        len: usize,
+        is_exposed: bool,
+    ) -> Option<Region> {
+        self.link_end(peer)?;
+        let start = address.filter(|_| !self.fabric.borrow_mut().chance(self.plan.refusal_share))?;
+        let pinned = Pinned { rank: self.rank, peer, addresses: start..start + len, is_exposed };
+        let key = self.devices.borrow_mut().regions.insert(pinned) as u32;
+        Some(Region { start: Remote { address: start as u64, key }, len, lease: Lease(key) })
     }
 
     /// Runs something on a peer's end, if that is open.
@@ -74,9 +118,12 @@ impl Fabric {
 
     fn append(&mut self, index: usize, bytes: &[u8]) {
         let (from, to) = (self.ends[index].rank, self.ends[index ^ 1].rank);
-        let output = &mut self.ends[index].output;
-        output.room -= bytes.len();
-        self.messages_begun[from][to] += output.append(bytes);
+        let End { output, is_verbs, .. } = &mut self.ends[index];
+        if !*is_verbs {
+            output.room -= bytes.len();
+            output.staged.back_mut().expect("a chunk has been begun").extend_from_slice(bytes);
+        }
+        self.messages_begun[from][to] += output.tap(bytes);
         self.motion += 1;
     }
 
@@ -91,23 +138,19 @@ impl Fabric {
         }
         output.staged.is_empty()
     }
-
-    fn can_register(&mut self, index: usize) -> bool {
-        self.ends[index].is_verbs && !self.chance(self.plan.refusal_share)
-    }
 }
 
 impl Transport for Adapter {
     /// A card's port stands for its rank.
     fn dial(&mut self, peer: PeerId, card: Card, _: Caller) {
-        let fabric = &mut *self.fabric.borrow_mut();
-        assert_eq!(fabric.find(self.rank, peer), None, "an id was reused before its release");
-        fabric.call(self.rank, peer, card.port.into());
+        assert_eq!(self.fabric.borrow().find(self.rank, peer), None, "an id was reused before its release");
+        self.fabric.borrow_mut().call(self.rank, peer, card.port.into());
+        self.add_link(peer);
     }
 
     /// Of two calls that cross, the lower rank's wins.
-    fn answer(&mut self, Knock(index): Knock, answer: Answer) {
-        let (fabric, index) = (&mut *self.fabric.borrow_mut(), index as usize);
+    fn answer(&mut self, CallId(index): CallId, answer: Answer) {
+        let (mut fabric, index) = (self.fabric.borrow_mut(), index as usize);
         match answer {
             Answer::Later => fabric.motion += 1,
             Answer::Refuse => fabric.release(index),
@@ -116,21 +159,26 @@ impl Transport for Adapter {
                     if fabric.ends[own].phase != Phase::Calling || self.rank < fabric.ends[index ^ 1].rank {
                         return;
                     }
+                    self.links.release(peer);
                     fabric.release(own);
                     fabric.calls_given_up += 1;
                 }
                 (fabric.ends[index].peer, fabric.ends[index].phase) = (Some(peer), Phase::Admitted);
                 fabric.motion += 1;
+                drop(fabric);
+                self.add_link(peer);
             }
         }
     }
 
     fn release(&mut self, peer: PeerId) {
+        self.with_links(|links, _| links.release(peer));
         let fabric = &mut *self.fabric.borrow_mut();
         fabric.release(fabric.find(self.rank, peer).expect("a connection was released twice"));
     }
 
-    fn poll(&mut self) {
+    fn poll(&mut self, _: Look) {
+        self.with_links(Links::poll);
         let fabric = &mut *self.fabric.borrow_mut();
         let (count, first) = (fabric.ends.len(), fabric.rng.usize(..1000));
         for index in (0..count).map(|step| (first + step) % count) {
@@ -141,6 +189,12 @@ impl Transport for Adapter {
             let is_readable = !fabric.ends[index ^ 1].output.arrived.is_empty() || fabric.chance(5);
             let (end, signals) = (&mut fabric.ends[index], &mut fabric.signals[self.rank]);
             match (end.phase, end.peer) {
+                // As the socket beside a link shows it.
+                (Phase::Open, Some(peer)) if end.is_verbs => {
+                    if is_dry {
+                        self.links.hang_up(peer, "the other end has gone".into(), signals);
+                    }
+                }
                 (Phase::Calling | Phase::Admitted | Phase::Open, Some(peer)) if is_dry => {
                     end.phase = Phase::Lost;
                     signals.push_back(Signal::Lost(peer, "the other end has gone".into()));
@@ -151,22 +205,36 @@ impl Transport for Adapter {
             }
         }
         // Callers come last, and only once: a background poll leaves its signals in the queue.
-        fabric.signals[self.rank].retain(|signal| !matches!(signal, Signal::Knock(..)));
+        fabric.signals[self.rank].retain(|signal| !matches!(signal, Signal::Call(..)));
         for (index, [caller, callee]) in fabric.ends.as_chunks().0.iter().enumerate() {
-            if callee.rank == self.rank && callee.phase == Phase::Knocking && !caller.is_cut {
+            if callee.rank == self.rank && callee.phase == Phase::Ringing && !caller.is_cut {
                 let caller = Caller::Rank { group: String::new(), rank: caller.rank as u32 };
                 fabric.signals[self.rank]
-                    .push_back(Signal::Knock(Knock(2 * index as u32 + 1), caller.into()));
+                    .push_back(Signal::Call(CallId(2 * index as u32 + 1), caller.into()));
             }
         }
     }
 
     fn next_signal(&mut self) -> Option<Signal> {
-        self.fabric.borrow_mut().signals[self.rank].pop_front()
+        let signal = self.fabric.borrow_mut().signals[self.rank].pop_front()?;
+        if let Signal::Opened(peer) = signal
+            && self.link_end(peer).is_some()
+        {
+            self.with_links(|links, signals| links.open(peer, signals));
+        }
+        Some(signal)
     }
 
     fn read(&mut self, peer: PeerId, direct: &mut [u8], _: usize) -> usize {
         assert!(self.inbox.is_empty(), "a read before the inbox was cleared");
+        if let Some(index) = self.link_end(peer) {
+            self.with_links(|links, signals| links.read(peer, signals));
+            (self.reading, self.inbox) = (index, self.links.inbox().into());
+            let fabric = &mut *self.fabric.borrow_mut();
+            fabric.ends[index ^ 1].output.bytes_read += self.inbox.len();
+            fabric.motion += self.inbox.len() as u64;
+            return 0;
+        }
         let mut bytes = std::mem::take(&mut self.inbox);
         let read = self.with_end(peer, |fabric, index| {
             fabric.ends[index ^ 1].output.read(fabric.rng.usize(1..=fabric.plan.max_read), &mut bytes);
@@ -190,24 +258,40 @@ impl Transport for Adapter {
     fn clear_inbox(&mut self) {
         self.note_parsed(self.inbox.len());
         self.inbox.clear();
+        self.links.clear_inbox();
     }
 
     fn eager_limit(&self, peer: PeerId) -> Option<usize> {
         self.with_end(peer, |fabric, _| Some(fabric.plan.eager_limit))
     }
 
+    fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
+        let Some(index) = self.link_end(peer) else { return Short::Refused };
+        let short = self.with_links(|links, signals| links.send_short(peer, header, body, signals));
+        if short != Short::Refused {
+            self.fabric.borrow_mut().append(index, &[header, body].concat());
+        }
+        short
+    }
+
     fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
         assert!((1..=MAX_APPEND).contains(&least) && least <= most);
         self.settle();
+        if let Some(index) = self.link_end(peer) {
+            let room =
+                self.links.append(peer, least, most, &mut self.fabric.borrow_mut().signals[self.rank])?;
+            self.appended = Some((&raw const *room, index));
+            return Some(room);
+        }
         let (index, len) = self.with_end(peer, |fabric, index| {
             if fabric.ends[index].output.room < least {
                 fabric.begin_chunk(index, least)?;
             }
             Some((index, fabric.ends[index].output.room.min(most)))
         })?;
-        self.writing = index;
-        self.appended.resize(len, 0);
-        Some(&mut self.appended)
+        self.socket_room.resize(len, 0);
+        self.appended = Some((&raw const *self.socket_room, index));
+        Some(&mut self.socket_room)
     }
 
     fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize> {
@@ -226,54 +310,33 @@ impl Transport for Adapter {
 
     fn flush(&mut self, peer: PeerId) -> bool {
         self.settle();
-        self.with_end(peer, |fabric, index| Some(fabric.flush(index))) == Some(true)
+        match self.link_end(peer) {
+            Some(_) => self.with_links(|links, signals| links.flush(peer, signals)),
+            None => self.with_end(peer, |fabric, index| Some(fabric.flush(index))) == Some(true),
+        }
     }
 
-    fn output(&self, peer: PeerId) -> std::ops::Range<u64> {
+    fn output(&self, peer: PeerId) -> Range<u64> {
         let output = self.with_end(peer, |fabric, index| {
-            let unsettled = if self.writing == index { self.appended.len() } else { 0 };
-            let unsent = fabric.ends[index].output.unsent();
-            Some(unsent.start as u64..(unsent.end + unsettled) as u64)
+            let unsettled = self.appended.filter(|&(_, end)| end == index).map_or(0, |(room, _)| room.len());
+            let End { output, is_verbs, .. } = &fabric.ends[index];
+            let unsent = output.unsent();
+            Some(if *is_verbs {
+                self.links.output(peer)
+            } else {
+                unsent.start as u64..(unsent.end + unsettled) as u64
+            })
         });
         output.unwrap_or(0..u64::MAX)
     }
 
     fn drain(&mut self, peer: PeerId) -> bool {
-        let is_idle = |fabric: &mut Fabric, index: usize| {
-            Some(fabric.ends[index].output.flying.is_empty() && fabric.ends[index].writes.is_empty())
-        };
-        self.flush(peer) && self.with_end(peer, is_idle) == Some(true)
-    }
-
-    fn expose(&mut self, peer: PeerId, buffer: &Buffer) -> Option<Window> {
-        self.with_end(peer, |fabric, index| {
-            let start = buffer.address().filter(|_| fabric.can_register(index))?;
-            let len = buffer.len().min(fabric.rng.usize(1..=fabric.plan.max_window));
-            let key =
-                fabric.windows.insert(Exposure { rank: self.rank, peer, addresses: start..start + len });
-            Some(Window {
-                remote: Remote { address: start as u64, key: key as u32 },
-                len,
-                lease: Lease(key as u32),
-            })
-        })
-    }
-
-    fn conceal(&mut self, Lease(key): Lease) {
-        let window = self.fabric.borrow_mut().windows.try_remove(key as usize);
-        assert!(window.is_some_and(|window| window.rank == self.rank), "a lease was returned twice");
-    }
-
-    fn write_remote(&mut self, peer: PeerId, data: &Buffer, to: Remote, id: u32, slot: u16) -> bool {
-        let started = self.with_end(peer, |fabric, index| {
-            let start = data.address().filter(|_| fabric.can_register(index))?;
-            let write =
-                Write { source: start..start + data.len(), bytes: data.bytes()?.into(), to, id, slot };
-            fabric.ends[index].writes.push_back(write);
-            fabric.motion += 1;
-            Some(())
-        });
-        started.is_some()
+        if self.link_end(peer).is_some() {
+            return self.with_links(|links, signals| links.drain(peer, signals));
+        }
+        self.flush(peer)
+            && self.with_end(peer, |fabric, index| Some(fabric.ends[index].output.flying.is_empty()))
+                == Some(true)
     }
 
     /// Mostly steady, so that bursts form, with a pause now and then.
@@ -282,5 +345,28 @@ impl Transport for Adapter {
         self.clock.get()
     }
 
-    fn add_stats(&self, _: &mut Stats) {}
+    fn add_stats(&self, stats: &mut Stats) {
+        self.links.add_stats(stats);
+    }
+}
+
+impl RemoteMemory for Adapter {
+    fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
+        let len = buffer.len().min(self.fabric.borrow_mut().rng.usize(1..=self.plan.max_region));
+        self.register(peer, buffer.address(), len, true)
+    }
+
+    fn pin(&mut self, peer: PeerId, data: &SendBuffer) -> Option<Region> {
+        self.register(peer, data.address(), data.len(), false)
+    }
+
+    fn unpin(&mut self, region: Region) {
+        let pinned = self.devices.borrow_mut().regions.try_remove(region.lease.0 as usize);
+        assert!(pinned.is_some_and(|it| it.rank == self.rank), "a lease was returned twice");
+    }
+
+    fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16) {
+        let write = Write { id, transfer, from: from.start, len: from.len, to };
+        self.with_links(|links, signals| links.write_remote(peer, write, signals));
+    }
 }

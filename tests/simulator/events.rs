@@ -1,8 +1,10 @@
 //! Runs a rank's round of progress, and holds each event against the model.
 
 use ferry::engine::{ANY, Endpoint, Event, Request, Status};
+use ferry::transport::Look;
 
 use crate::actions::GOODBYE;
+use crate::fabric::Phase;
 use crate::model::{Fate, Verdict};
 use crate::program::{BLANK, Link, Operation, Purpose, depends};
 use crate::world::World;
@@ -10,7 +12,7 @@ use crate::world::World;
 impl World {
     /// With `meddles`, the program also acts between events, as MPICH's handlers do.
     pub fn progress(&mut self, rank: usize, meddles: bool) {
-        self.ranks[rank].poll();
+        self.ranks[rank].poll(Look::Thorough);
         let mut unchecked = Vec::new();
         loop {
             let event = self.ranks[rank].next_event();
@@ -78,7 +80,7 @@ impl World {
                     self.forget(rank, other);
                 }
             }
-            Event::Absent { cause, .. } | Event::Deaf(cause) => panic!("a fault: {cause}"),
+            Event::Absent { .. } => unreachable!("the fabric reports none"),
         }
     }
 
@@ -97,6 +99,9 @@ impl World {
                 let message = &self.model.messages[message];
                 let is_over = matches!(message.fate, Fate::Matched | Fate::Cancelled | Fate::Dropped);
                 assert!(is_over || !is_sync || !is_ok, "a synchronous send ended while {:?}", message.fate);
+                if is_ok && !is_over {
+                    self.check_departure(rank, message.to, message.id);
+                }
                 message.to
             }
             Purpose::Packet { to } => to,
@@ -104,6 +109,16 @@ impl World {
         };
         assert!(is_ok || self.is_broken[rank][to], "a send from rank {rank} to {to} failed, with no fault");
         self.tally.note(if is_ok { "send" } else { "failed send" });
+    }
+
+    fn check_departure(&self, rank: usize, to: usize, id: u32) {
+        let fabric = self.fabric.borrow();
+        for index in (0..fabric.ends.len()).filter(|&index| fabric.ends[index].phase == Phase::Open) {
+            if (fabric.ends[index].rank, fabric.ends[index ^ 1].rank) == (rank, to) {
+                let end = fabric.ends[index].output.end_of(id).unwrap_or(0);
+                assert!(end <= fabric.departed(index), "a send ended before its bytes had left");
+            }
+        }
     }
 
     fn cancel_answered(&mut self, rank: usize, request: Request, is_cancelled: bool) {

@@ -1,12 +1,13 @@
-//! The network between the ranks. Nothing in it moves until it is told to, and then one thing at a time.
+//! The calls and sockets between the ranks. Nothing in it moves until it is told to, and then one thing at a time.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 
 use fastrand::Rng;
-use ferry::transport::{PeerId, Remote, Signal};
-use slab::Slab;
+use ferry::transport::{PeerId, Signal, Signals};
 
+use crate::device::{Devices, MAX_DELAY};
 use crate::plan::Plan;
 use crate::stream::{Mark, Stream};
 
@@ -14,20 +15,11 @@ use crate::stream::{Mark, Stream};
 pub enum Phase {
     /// The call has not been admitted yet.
     Calling,
-    Knocking,
+    Ringing,
     Admitted,
     Open,
     Lost,
     Released,
-}
-
-/// A remote write. It has landed once `bytes` is empty.
-pub struct Write {
-    pub source: Range<usize>,
-    pub bytes: Vec<u8>,
-    pub to: Remote,
-    pub id: u32,
-    pub slot: u16,
 }
 
 /// One end of a connection. The caller's has an even index, and the callee's the next.
@@ -38,16 +30,8 @@ pub struct End {
     pub is_verbs: bool,
     /// Nothing more gets through from this end.
     pub is_cut: bool,
+    /// Over verbs the link carries the bytes, and this only taps them.
     pub output: Stream,
-    pub writes: VecDeque<Write>,
-    /// Slots whose writes have landed here, which the engine has yet to hear of.
-    landed: VecDeque<u16>,
-}
-
-pub struct Exposure {
-    pub rank: usize,
-    pub peer: PeerId,
-    pub addresses: Range<usize>,
 }
 
 pub struct Fabric {
@@ -55,9 +39,8 @@ pub struct Fabric {
     pub rng: Rng,
     pub ends: Vec<End>,
     pub is_dead: Vec<bool>,
-    pub signals: Vec<VecDeque<Signal>>,
-    /// By lease, which is also the key.
-    pub windows: Slab<Exposure>,
+    pub signals: Vec<Signals>,
+    pub devices: Rc<RefCell<Devices>>,
     /// How many messages each rank has begun to send to each.
     pub messages_begun: Vec<Vec<usize>>,
     /// What the engine that ran last has parsed, and from whom.
@@ -68,15 +51,15 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    pub fn new(plan: Plan, rng: Rng) -> Self {
+    pub fn new(plan: Plan, mut rng: Rng) -> Self {
         Self {
-            signals: (0..plan.ranks).map(|_| VecDeque::new()).collect(),
+            signals: (0..plan.ranks).map(|_| Signals::new()).collect(),
+            devices: Rc::new(RefCell::new(Devices::new(plan.clone(), rng.fork()))),
             messages_begun: vec![vec![0; plan.ranks]; plan.ranks],
             is_dead: vec![false; plan.ranks],
             plan,
             rng,
             ends: Vec::new(),
-            windows: Slab::new(),
             parsed: Vec::new(),
             motion: 0,
             calls_given_up: 0,
@@ -104,8 +87,6 @@ impl Fabric {
             is_verbs,
             is_cut: false,
             output: Stream::default(),
-            writes: VecDeque::new(),
-            landed: VecDeque::new(),
         }));
         if self.is_dead[to] {
             self.release(self.ends.len() - 1);
@@ -118,6 +99,7 @@ impl Fabric {
         if !std::mem::replace(&mut end.is_cut, true) {
             let survivors = end.output.flying.drain(..).flatten().take(self.rng.usize(..100));
             end.output.arrived.extend(Some(survivors.collect::<Vec<_>>()).filter(|it| !it.is_empty()));
+            self.devices.borrow_mut().cut(index);
             self.motion += 1;
         }
     }
@@ -129,7 +111,6 @@ impl Fabric {
             self.signals[end.rank].retain(|signal| signal.peer() != Some(peer));
         }
         end.phase = Phase::Released;
-        end.writes.clear();
     }
 
     /// Ends a dead rank's connections, and refuses the calls that come later.
@@ -146,19 +127,12 @@ impl Fabric {
     pub fn has_run_dry(&self, index: usize) -> bool {
         let other = &self.ends[index ^ 1];
         let has_unread = self.ends[index].phase == Phase::Open && !other.output.arrived.is_empty();
-        other.is_cut && !has_unread && self.ends[index].landed.is_empty()
+        other.is_cut && !has_unread
     }
 
     /// Lets each kind of thing that is under way at an end take a step, with this chance.
-    pub fn advance(&mut self, index: usize, percent: u8) {
-        let steps = [
-            Self::open,
-            Self::deliver_chunk,
-            Self::return_credits,
-            Self::advance_write,
-            Self::report_landing,
-        ];
-        for step in steps {
+    fn advance(&mut self, index: usize, percent: u8) {
+        for step in [Self::open, Self::deliver_chunk, Self::return_credits] {
             if self.chance(percent) && step(self, index).is_some() {
                 self.motion += 1;
             }
@@ -175,7 +149,7 @@ impl Fabric {
         let (end, other) = (&self.ends[index], &self.ends[index ^ 1]);
         match (index % 2, end.phase, other.phase) {
             _ if other.is_cut && end.phase != Phase::Admitted => return None,
-            (1, Phase::Calling, _) => self.ends[index].phase = Phase::Knocking,
+            (1, Phase::Calling, _) => self.ends[index].phase = Phase::Ringing,
             (0, Phase::Calling, Phase::Admitted) | (1, Phase::Admitted, Phase::Open) => {
                 self.ends[index].phase = Phase::Open;
                 self.signal(index, Signal::Opened);
@@ -196,42 +170,29 @@ impl Fabric {
         (std::mem::take(&mut self.ends[index].output.credits_owed) > 0).then_some(())
     }
 
-    /// Writes keep no order with the stream, and the news of one reaches its two ends in either order.
-    fn advance_write(&mut self, index: usize) -> Option<()> {
-        if self.ends[index].is_cut || self.ends[index ^ 1].phase != Phase::Open {
-            return None;
-        }
-        let Write { bytes, to, id, slot, .. } = self.ends[index].writes.front_mut()?;
-        let (bytes, to, id, slot) = (std::mem::take(bytes), *to, *id, *slot);
-        if bytes.is_empty() {
-            self.ends[index].writes.pop_front();
-            self.signal(index, |peer| Signal::Written { peer, id });
-            return Some(());
-        }
-        let (target, start) = (&mut self.ends[index ^ 1], to.address as usize);
-        let window = self.windows.get(to.key as usize).expect("a write into a concealed window");
-        assert_eq!(
-            (window.rank, Some(window.peer)),
-            (target.rank, target.peer),
-            "a write into another's window"
-        );
-        assert!(window.addresses.start <= start && start + bytes.len() <= window.addresses.end);
-        // SAFETY: the bytes lie in a window, and so in a receive's buffer, which lasts as long as the run.
-        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).copy_from(bytes.as_ptr(), bytes.len()) };
-        target.landed.push_back(slot);
-        Some(())
+    /// Lets virtual time pass, and each end take its steps with this chance. At 100 all that is under way is due.
+    pub fn stir(&mut self, percent: u8) {
+        (0..self.ends.len()).for_each(|index| self.advance(index, percent));
+        let ticks = if percent == 100 { MAX_DELAY } else { self.rng.u64(..MAX_DELAY) };
+        self.devices.borrow_mut().advance(ticks);
     }
 
-    fn report_landing(&mut self, index: usize) -> Option<()> {
-        let slot = self.ends[index].landed.pop_front()?;
-        self.signal(index, |peer| Signal::Landed { peer, slot });
-        Some(())
+    pub fn total_motion(&self) -> u64 {
+        self.motion + self.devices.borrow().motion
+    }
+
+    /// How many bytes of an end's stream have left its process.
+    pub fn departed(&self, index: usize) -> usize {
+        let end = &self.ends[index];
+        if end.is_verbs {
+            self.devices.borrow().stream_bytes_posted(index)
+        } else {
+            end.output.unsent().start
+        }
     }
 
     /// Whether a device could still read or write any of these addresses.
     pub fn can_touch(&self, addresses: &Range<usize>) -> bool {
-        let sources = self.ends.iter().flat_map(|end| &end.writes).map(|write| &write.source);
-        let windows = self.windows.iter().map(|(_, window)| &window.addresses);
-        sources.chain(windows).any(|range| addresses.contains(&range.start))
+        self.devices.borrow().regions.iter().any(|(_, region)| addresses.contains(&region.addresses.start))
     }
 }

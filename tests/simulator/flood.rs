@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ferry::engine::{Envelope, Event, Receive};
+use ferry::engine::{Envelope, Event, Receive, Urgency};
+use ferry::transport::Look;
 
 use crate::fabric::Fabric;
 use crate::plan::Plan;
@@ -18,11 +19,11 @@ fn payload(tag: usize) -> Vec<u8> {
 }
 
 fn come_to_rest(fabric: &RefCell<Fabric>, ranks: &mut [Rank; 2]) {
-    for _ in 0..10 * SENDS {
-        let before = fabric.borrow().motion;
-        for (index, engine) in ranks.iter_mut().enumerate() {
-            fabric.borrow_mut().advance(index, 100);
-            engine.poll();
+    for _ in 0..100 * SENDS {
+        let before = fabric.borrow().total_motion();
+        for engine in ranks.iter_mut() {
+            fabric.borrow_mut().stir(100);
+            engine.poll(Look::Thorough);
             while let Some(event) = engine.next_event() {
                 match event {
                     Event::Sent { request, is_ok: true } | Event::Received { request, .. } => {
@@ -33,21 +34,30 @@ fn come_to_rest(fabric: &RefCell<Fabric>, ranks: &mut [Rank; 2]) {
             }
             engine.audit().unwrap();
         }
-        assert!(fabric.borrow().windows.len() <= 64);
-        if fabric.borrow().motion == before {
+        assert!(
+            fabric.borrow().devices.borrow().regions.iter().filter(|(_, it)| it.is_exposed).count() <= 64
+        );
+        if fabric.borrow().total_motion() == before {
             return;
         }
     }
     panic!("the flood never came to rest");
 }
 
-fn receive_in_reverse(eager_limit: usize, is_sync: bool) -> u64 {
+fn linked_pair(eager_limit: usize, rings: usize) -> (Rc<RefCell<Fabric>>, [Rank; 2]) {
     let mut rng = Rng::with_seed(0);
-    let (max_chunk, max_read, max_window) = (8192, 8192, 8192);
-    let roomy = Plan { max_chunk, max_read, max_window, buffers: 16, credits: 16, ..Plan::draw(&mut rng) };
+    let (max_region, max_message, max_inline) = (8192, 8192, 256);
+    let roomy =
+        Plan { max_region, max_message, max_inline, buffers: 16, credits: 16, ..Plan::draw(&mut rng) };
+    let roomy = Plan { queue_depth: 32, budget: 256, receive_buffers: 64, rings, ..roomy };
     let plan = Plan { ranks: 2, requests: 64, eager_limit, verbs_share: 100, refusal_share: 30, ..roomy };
     let fabric = Rc::new(RefCell::new(Fabric::new(plan, rng)));
-    let mut ranks = [0, 1].map(|rank| Program::start(rank, &fabric));
+    let ranks = [0, 1].map(|rank| Program::start(rank, &fabric));
+    (fabric, ranks)
+}
+
+fn receive_in_reverse(eager_limit: usize, is_sync: bool) -> u64 {
+    let (fabric, mut ranks) = linked_pair(eager_limit, 4);
     let envelope = |tag: usize| Envelope { context: 0, source: 0, tag: tag as i32 };
     let pending = |engine: &mut Rank| engine.host().operations.iter().filter(|it| it.is_pending).count();
 
@@ -82,4 +92,23 @@ fn synchronous_sends_need_no_slot() {
 #[test]
 fn rendezvous_sends_take_turns_at_the_pool() {
     assert!(receive_in_reverse(0, false) >= (SENDS - 64) as u64);
+}
+
+/// A chunk carries only the low 16 bits of its number. The small ones go through the ring, and the others past it.
+#[test]
+fn chunk_numbers_wrap() {
+    let (fabric, mut ranks) = linked_pair(1000, 1);
+    let peer = reach(&mut ranks[0], 1);
+    come_to_rest(&fabric, &mut ranks);
+    for tag in 0..70_000 {
+        let (pattern, bytes) = (Envelope { context: 0, source: 0, tag }, payload(tag as usize));
+        let bytes = bytes.repeat(if tag % 5 == 0 { 20 } else { 1 });
+        let (request, buffer) =
+            ranks[1].host().lend(Purpose::Receive { pattern }, vec![0; bytes.len()], true);
+        assert_eq!(ranks[1].post(pattern, Receive { request, buffer }), None);
+        assert!(ranks[0].try_send(peer, pattern, &bytes, Urgency::Now).is_some_and(|it| !it.is_held));
+        come_to_rest(&fabric, &mut ranks);
+        assert_eq!(ranks[1].host().operations[request.0].memory, bytes);
+    }
+    assert!(ranks[0].stats().ring_writes > 55_000);
 }

@@ -1,4 +1,4 @@
-//! Real engines on a simulated network, checked at every step against a plain model of MPI's matching.
+//! Real engines and links on a simulated network, checked at every step against a plain model of MPI's matching.
 //!
 //! A seed decides everything. `FERRY_SEEDS=17` replays one, and `FERRY_SEEDS=0..100000` runs a range:
 //!
@@ -8,6 +8,7 @@
 
 mod actions;
 mod adapter;
+mod device;
 mod events;
 mod fabric;
 mod flood;
@@ -15,6 +16,7 @@ mod model;
 mod plan;
 mod program;
 mod stream;
+mod wire;
 mod world;
 
 use std::ops::Range;
@@ -24,7 +26,7 @@ use world::{Tally, World};
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
 /// A run of the usual seeds that never saw one of these would prove less than it seems to.
-const EXPECTED: [&str; 21] = [
+const EXPECTED: [&str; 28] = [
     "broken connection",
     "byte streamed",
     "byte written remotely",
@@ -32,6 +34,7 @@ const EXPECTED: [&str; 21] = [
     "cancelled send",
     "close that allows another call",
     "copied send",
+    "credit without a chunk",
     "crossed call",
     "death",
     "failed matched receive",
@@ -42,9 +45,15 @@ const EXPECTED: [&str; 21] = [
     "matched probe",
     "packet",
     "receive",
+    "receiver not ready",
     "revoked receive",
+    "ring write",
     "send",
+    "short send",
+    "torn ring write",
     "truncated receive",
+    "wait for a buffer",
+    "wait for credit",
     "wait for the request pool",
 ];
 

@@ -15,15 +15,23 @@ pub struct Plan {
     pub max_size: usize,
 
     pub eager_limit: usize,
-    /// Send buffers, which a rank's connections share, and the most bytes in one.
+    /// Send buffers, which a rank's connections share, and the most bytes in one of a socket's.
     pub buffers: usize,
     pub max_chunk: usize,
     /// How many chunks of one connection may be unread, and how many of those in flight.
     pub credits: usize,
     pub queue_depth: usize,
     pub max_read: usize,
-    pub max_window: usize,
-    /// In percent: connections that are like verbs, not TCP, and registrations that are refused.
+    pub max_region: usize,
+
+    /// The devices' limits, and the links' tuning.
+    pub receive_buffers: usize,
+    pub budget: usize,
+    pub max_inline: usize,
+    pub max_message: usize,
+    pub rings: usize,
+    pub busy_chunks: u32,
+    /// In percent: connections that go over a link, not a socket, and registrations that are refused.
     pub verbs_share: u8,
     pub refusal_share: u8,
 }
@@ -37,7 +45,7 @@ impl Plan {
         let max_size = pick(rng, &[8, 40, 40, 200, 200, 20_000]);
         // Large messages in tiny pieces would take long, and show nothing new.
         let mut piece = || pick(rng, &[3, 17, 60, 60, 300, 9000]) * (1 + max_size / 200);
-        let (max_chunk, max_read, max_window) = (piece(), piece(), piece());
+        let (max_chunk, max_read, max_region, max_message) = (piece(), piece(), piece(), piece());
         Self {
             ranks: rng.usize(2..=4),
             steps: rng.usize(50..400),
@@ -50,10 +58,16 @@ impl Plan {
             eager_limit: pick(rng, &[0, max_size / 4, max_size / 2, max_size]),
             buffers: pick(rng, &[1, 2, 16]),
             max_chunk,
-            credits: pick(rng, &[1, 2, 8, 32]),
+            credits: pick(rng, &[1, 2, 3, 8, 32]),
             queue_depth: pick(rng, &[1, 4, 32]),
             max_read,
-            max_window,
+            max_region,
+            receive_buffers: pick(rng, &[1, 4, 64]),
+            budget: pick(rng, &[2, 16, 256]),
+            max_inline: pick(rng, &[0, 64, 256]),
+            max_message,
+            rings: pick(rng, &[0, 1, 4, 4]),
+            busy_chunks: pick(rng, &[1, 3, 16]),
             verbs_share: pick(rng, &[0, 50, 100, 100]),
             refusal_share: pick(rng, &[0, 30]),
         }

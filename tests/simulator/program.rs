@@ -76,6 +76,7 @@ pub struct Program {
 impl Program {
     pub fn start(rank: usize, fabric: &Rc<RefCell<Fabric>>) -> Rank {
         static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
+        let adapter = Adapter::new(rank, Rc::clone(fabric));
         let Fabric { plan, rng, .. } = &mut *fabric.borrow_mut();
         let program = Self {
             operations: Vec::new(),
@@ -85,7 +86,7 @@ impl Program {
             rng: rng.fork(),
         };
         let settings = Settings { requests: plan.requests, merge: plan.merges, ..DEFAULTS.clone() };
-        Engine::new(Adapter::new(rank, Rc::clone(fabric)), program, &settings, IGNORED_TAG_BIT)
+        Engine::new(adapter, program, &settings, IGNORED_TAG_BIT)
     }
 
     pub fn begin(&mut self, purpose: Purpose, memory: Vec<u8>, is_contiguous: bool) -> Request {
@@ -102,7 +103,7 @@ impl Program {
         Request(self.operations.len() - 1)
     }
 
-    pub fn buffer(&mut self, request: Request) -> Buffer {
+    pub fn buffer<const IS_WRITABLE: bool>(&mut self, request: Request) -> Buffer<IS_WRITABLE> {
         let Operation { memory, is_contiguous, .. } = &mut self.operations[request.0];
         if !*is_contiguous {
             return Buffer::scattered(memory.len());
@@ -111,7 +112,12 @@ impl Program {
         unsafe { Buffer::contiguous(memory.as_mut_ptr(), memory.len()) }
     }
 
-    pub fn lend(&mut self, purpose: Purpose, memory: Vec<u8>, is_contiguous: bool) -> (Request, Buffer) {
+    pub fn lend<const IS_WRITABLE: bool>(
+        &mut self,
+        purpose: Purpose,
+        memory: Vec<u8>,
+        is_contiguous: bool,
+    ) -> (Request, Buffer<IS_WRITABLE>) {
         let request = self.begin(purpose, memory, is_contiguous);
         (request, self.buffer(request))
     }

@@ -47,9 +47,8 @@ impl Stream {
         self.buffers_held() + self.arrived.len() + self.credits_owed
     }
 
-    /// Adds bytes to the last staged chunk. Returns how many messages they begin.
-    pub fn append(&mut self, bytes: &[u8]) -> usize {
-        self.staged.back_mut().expect("a chunk has been begun").extend_from_slice(bytes);
+    /// Follows the frames in the next bytes. Returns how many messages they begin.
+    pub fn tap(&mut self, bytes: &[u8]) -> usize {
         let (start, mut messages) = (self.bytes_written, 0);
         self.bytes_written += bytes.len();
         while let Some(&byte) = bytes.get(self.next_header + self.header.len() - start) {
@@ -78,6 +77,14 @@ impl Stream {
             self.marks.push_back((header_end, Mark::Cancel { id }));
         }
         is_message
+    }
+
+    /// Where an eager message ends, unless the receiver has parsed its header.
+    pub fn end_of(&self, message: u32) -> Option<usize> {
+        self.marks.iter().find_map(|&(position, mark)| match mark {
+            Mark::Begun(Frame::Eager { id, size, .. }) if id == message => Some(position + size),
+            _ => None,
+        })
     }
 
     /// Takes the next mark, if it lies within the stream's first `len` bytes.

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use ferry::engine::Envelope;
+use ferry::transport::link::Wire;
 
 use crate::actions::{Action, CONTEXTS, OPTIONAL, USUAL};
 use crate::fabric::{Fabric, Phase};
@@ -94,8 +95,7 @@ impl World {
     }
 
     fn stir(&mut self, percent: u8) {
-        let fabric = &mut *self.fabric.borrow_mut();
-        (0..fabric.ends.len()).for_each(|index| fabric.advance(index, percent));
+        self.fabric.borrow_mut().stir(percent);
     }
 
     pub fn break_pair(&mut self, one: usize, other: usize) {
@@ -129,7 +129,8 @@ impl World {
         assert_eq!(depths, (lists.posted.len(), lists.unexpected.len()), "the queues of rank {rank}");
 
         let fabric = self.fabric.borrow();
-        let leases = fabric.windows.iter().filter(|(_, window)| window.rank == rank).count();
+        let leases =
+            fabric.devices.borrow().regions.iter().filter(|(_, it)| it.rank == rank && it.is_exposed).count();
         assert!(leases <= self.plan.requests.min(lists.verdicts.len()), "a lease without a transfer");
         let holds_buffers = fabric.ends_of(rank).any(|end| !end.output.staged.is_empty());
         assert!(
@@ -142,13 +143,13 @@ impl World {
     fn come_to_rest(&mut self) {
         let living = self.living();
         for _ in 0..MAX_ROUNDS {
-            let before = self.fabric.borrow().motion;
+            let before = self.fabric.borrow().total_motion();
             self.stir(100);
             for &rank in &living {
                 self.progress(rank, false);
                 self.check(rank);
             }
-            if self.fabric.borrow().motion == before {
+            if self.fabric.borrow().total_motion() == before {
                 return;
             }
         }
@@ -203,7 +204,18 @@ impl World {
             let mut routes = self.packets[rank].iter().zip(&self.is_broken[rank]);
             assert!(routes.all(|(bytes, &is_broken)| is_broken || bytes.is_empty()), "packets went missing");
 
-            let (engine, fabric) = (&self.ranks[rank], self.fabric.borrow());
+            let (engine, fabric) = (&mut self.ranks[rank], self.fabric.borrow());
+            if fabric.ends_of(rank).all(|end| end.peer.is_none()) {
+                let links = engine.transport().links();
+                assert_eq!(links.outstanding(), 0, "part of the budget went missing");
+                assert_eq!(
+                    links.wire_mut().send_buffers().free(),
+                    self.plan.buffers,
+                    "send buffers went missing"
+                );
+            }
+            let free_buffers = fabric.devices.borrow().free_buffers(rank);
+            assert_eq!(free_buffers, self.plan.receive_buffers, "receive buffers went missing");
             assert_eq!((engine.audit(), engine.has_backlog()), (Ok(0), false), "rank {rank} is not idle");
             for end in fabric.ends_of(rank).filter(|end| end.peer.is_some()) {
                 assert!(self.plan.keeps_connections, "a connection was never released");
@@ -213,7 +225,10 @@ impl World {
             self.tally.add("byte written remotely", stats.rdma_bytes);
             self.tally.add("byte streamed", stats.streamed_bytes);
             self.tally.add("wait for the request pool", stats.request_stalls);
+            self.tally.add("wait for credit", stats.credit_stalls);
+            self.tally.add("wait for a buffer", stats.buffer_stalls);
         }
+        self.fabric.borrow().devices.borrow().tally.iter().for_each(|what| self.tally.note(what));
         self.tally.add("crossed call", self.fabric.borrow().calls_given_up as u64);
         self.tally
     }

@@ -3,8 +3,8 @@
 use ferry::config::{Config, PREFIX, Settings, TransportChoice};
 use ferry::memory::{Mapping, huge_page_size, locked_memory_limit};
 use ferry::report::Notices;
-use ferry::transport::verbs::chunk::BUFFER_LEN;
-use ferry::transport::verbs::{Unavailable, Verbs};
+use ferry::transport::link::chunk::BUFFER_LEN;
+use ferry::transport::verbs::{self, Unavailable};
 use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
@@ -82,8 +82,8 @@ fn transport(Node { settings, place, .. }: &Node) -> (Finding, Option<String>) {
     if settings.transport == TransportChoice::Tcp {
         return (topic.ok(format!("TCP, as {PREFIX}TRANSPORT asks")), None);
     }
-    let why = match Verbs::open(settings, place, &mut Notices::default()) {
-        Ok(verbs) => return (topic.ok(format!("verbs on {}", verbs.port.name())), Some(verbs.port.name())),
+    let why = match verbs::open(settings, place, &mut Notices::default()) {
+        Ok(rail) => return (topic.ok(format!("verbs on {}", rail.name())), Some(rail.name())),
         Err(why) => why,
     };
     let repair = match why {
@@ -170,7 +170,7 @@ fn registration_cache(settings: &Settings, uses_verbs: bool) -> Finding {
     } else if settings.cache_entries == 0 {
         return topic.ok(format!("off, as {PREFIX}CACHE_ENTRIES asks"));
     }
-    match Verbs::cache_watch() {
+    match verbs::cache_watch() {
         Ok(_) => topic.ok("on: a trial unmap was noticed"),
         Err(why) => topic.warning(
             format!("off, so each large message is registered anew: {why}"),

@@ -8,7 +8,7 @@ use ferry::memory::Buffer;
 use ferry::report::Notices;
 use ferry::stats::Stats;
 use ferry::transport::tcp::address::Wishes;
-use ferry::transport::{Caller, Network, PeerId, Place};
+use ferry::transport::{Caller, Look, Network, PeerId, Placement};
 
 /// Longer than a device takes to give up, with the default settings, so that its own error is the one shown.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -17,7 +17,7 @@ const ENVELOPE: Envelope = Envelope { context: 0, source: 0, tag: 0 };
 const REQUEST: Request = Request(0);
 
 /// Sends messages of each protocol, checks their bytes, and returns the sender's counters.
-pub fn run(settings: &Settings, place: &Place) -> Result<Stats, String> {
+pub fn run(settings: &Settings, place: &Placement) -> Result<Stats, String> {
     let rendezvous = settings.tcp_eager_limit.max(settings.verbs_eager_limit).max(1 << 20) + 1;
     let mut pair = Pair::connect(settings, place)?;
     for size in [1, 200, 5000, rendezvous] {
@@ -37,7 +37,7 @@ struct Pair {
 }
 
 impl Pair {
-    fn connect(settings: &Settings, place: &Place) -> Result<Self, String> {
+    fn connect(settings: &Settings, place: &Placement) -> Result<Self, String> {
         // Both ends draw on one process's locked memory, which a job's ranks do not.
         let frugal = Settings { send_buffers: 2, receive_buffers: 2, hugepage: false, ..settings.clone() };
         let wishes = Wishes { host_name: Some("127.0.0.1".into()), ..Wishes::default() };
@@ -57,10 +57,9 @@ impl Pair {
         // The period is prime, so that a misplaced piece of any usual length shows.
         self.outgoing = (0..size).map(|index| ((index + size) % 251) as u8).collect();
         self.incoming = vec![u8::MAX; size];
-        let [data, buffer] = [&mut self.outgoing, &mut self.incoming].map(|bytes| {
-            // SAFETY: neither vector is touched until both operations have ended, or the engines have.
-            unsafe { Buffer::contiguous(bytes.as_mut_ptr(), size) }
-        });
+        let (from, into) = (self.outgoing.as_mut_ptr(), self.incoming.as_mut_ptr());
+        // SAFETY: neither vector is touched until both operations have ended, or the engines have.
+        let (data, buffer) = unsafe { (Buffer::contiguous(from, size), Buffer::contiguous(into, size)) };
         let mut received = self.receiver.post(ENVELOPE, Receive { request: REQUEST, buffer });
         self.sender.send(self.peer, ENVELOPE, data, REQUEST, false);
 
@@ -71,7 +70,7 @@ impl Pair {
                     Event::Opened { .. } => {}
                     Event::Sent { is_ok: true, .. } => is_sent = true,
                     Event::Received { status, .. } => received = Some(status),
-                    Event::Lost { cause, .. } | Event::Absent { cause, .. } | Event::Deaf(cause) => {
+                    Event::Lost { cause, .. } | Event::Absent { cause, .. } => {
                         return Err(cause.into());
                     }
                     other => return Err(format!("unexpected {other:?}")),
@@ -88,7 +87,7 @@ impl Pair {
         }
         let mut events = Vec::new();
         for engine in [&mut self.sender, &mut self.receiver] {
-            engine.poll();
+            engine.poll(Look::Thorough);
             events.extend(std::iter::from_fn(|| engine.next_event()));
         }
         Ok(events)

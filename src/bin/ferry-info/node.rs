@@ -1,7 +1,7 @@
 //! What a rank would find on this node, and what it would choose.
 
 use ferry::config::{Config, Entry, Origin, PREFIX, Settings, TransportChoice};
-use ferry::transport::Place;
+use ferry::transport::Placement;
 use ferry::transport::verbs::port::{self, Port};
 use serde::Serialize;
 
@@ -10,7 +10,7 @@ use crate::sockets::Tcp;
 pub struct Node {
     /// With the default in place of any value that is not valid.
     pub settings: Settings,
-    pub place: Place,
+    pub place: Placement,
     pub rdma: Rdma,
     pub tcp: Tcp,
 }
@@ -20,7 +20,7 @@ impl Node {
         let mut forgiven = config.clone();
         forgiven.entries.iter_mut().for_each(|entry| entry.error = None);
         let settings = forgiven.settings().expect("no error is left");
-        let place = Place::here(local_rank);
+        let place = Placement::here(local_rank);
         Self { rdma: Rdma::survey(&settings, &place), tcp: Tcp::survey(&settings), settings, place }
     }
 }
@@ -41,7 +41,7 @@ pub struct Candidate {
 }
 
 impl Rdma {
-    fn survey(settings: &Settings, place: &Place) -> Self {
+    fn survey(settings: &Settings, place: &Placement) -> Self {
         let ports = port::survey();
         let verdicts = match settings.transport {
             TransportChoice::Tcp => vec![Some(format!("{PREFIX}TRANSPORT is tcp")); ports.len()],

@@ -10,7 +10,7 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use super::interfaces::Interface;
-use crate::card::{Offer, Standing};
+use crate::card::{ListenAddress, Standing};
 use crate::config::{InterfaceFilter, PREFIX};
 
 /// One of the MPI library's own settings, and what messages call it.
@@ -77,7 +77,7 @@ pub fn host_id() -> u64 {
 pub struct Plan {
     /// `None` for every address.
     pub bind: Option<IpAddr>,
-    pub addresses: Vec<Offer>,
+    pub addresses: Vec<ListenAddress>,
 }
 
 pub fn resolve(name: &str) -> Vec<IpAddr> {
@@ -87,7 +87,7 @@ pub fn resolve(name: &str) -> Vec<IpAddr> {
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// The addresses that other hosts may call, the best first. `named` is where the host name leads.
-fn rank(interfaces: &[Interface], filter: &InterfaceFilter, named: &[IpAddr]) -> Vec<Offer> {
+fn rank(interfaces: &[Interface], filter: &InterfaceFilter, named: &[IpAddr]) -> Vec<ListenAddress> {
     let mut ranked = Vec::new();
     for (index, it) in interfaces.iter().enumerate().filter(|(_, it)| !it.address.is_loopback()) {
         let Some(position) = filter.position(&it.name, it.address) else { continue };
@@ -103,7 +103,7 @@ fn rank(interfaces: &[Interface], filter: &InterfaceFilter, named: &[IpAddr]) ->
         let is_spare = !is_named && interfaces[..index].iter().filter(is_sibling).count() >= 2;
         let doubts = (it.serves_guests(), standing == Standing::Virtual, is_spare);
         let key = (position, doubts, Reverse(it.speed_mbps), !is_named, it.address.is_ipv6());
-        ranked.push((key, Offer { ip: it.address, standing }));
+        ranked.push((key, ListenAddress { ip: it.address, standing }));
     }
     ranked.sort_by_key(|&(key, _)| key);
     ranked.into_iter().map(|(_, offer)| offer).collect()
@@ -115,7 +115,7 @@ fn list(words: impl Iterator<Item = String>) -> String {
 
 impl Plan {
     pub fn only(ip: IpAddr) -> Self {
-        Self { bind: Some(ip), addresses: vec![Offer { ip, standing: Standing::Named }] }
+        Self { bind: Some(ip), addresses: vec![ListenAddress { ip, standing: Standing::Named }] }
     }
 
     pub fn new(
@@ -129,7 +129,7 @@ impl Plan {
             name.or(ip.is_loopback().then_some("lo"))
         };
         let is_allowed = |ip: IpAddr| filter.position(owner(ip).unwrap_or_default(), ip).is_some();
-        let outside = |ip| Offer { ip, standing: Standing::Outside };
+        let outside = |ip| ListenAddress { ip, standing: Standing::Outside };
 
         if !filter.names_interfaces()
             && let Some(ip) = chosen_address(wishes, interfaces)?.filter(|&ip| is_allowed(ip))

@@ -9,11 +9,12 @@ use socket2::{Domain, Socket, Type};
 
 use super::health::RECOVERY;
 use super::routes::{Candidate, Routes, Trust};
+use super::socket::is_transient;
 use crate::card::Card;
 use crate::config::PREFIX;
 use crate::process::descriptor::Private;
-use crate::transport::Caller;
-use crate::transport::handshake::{FINALIZED, WRONG_SECRET, is_transient};
+use crate::transport::handshake::{FINALIZED, WRONG_SECRET};
+use crate::transport::traits::Caller;
 
 /// A listener that is crowded with strangers may hang up on a real peer, though hardly this often.
 const MAX_HANG_UPS: u32 = 8;
@@ -54,10 +55,10 @@ pub enum Task {
 }
 
 pub struct Dial {
-    pub card: Card,
-    pub caller: Caller,
+    card: Card,
+    caller: Caller,
     /// The same for every address, since the peer may take up any one that reached it.
-    pub greeting: Option<Vec<u8>>,
+    greeting: Option<Vec<u8>>,
     leads: Vec<Lead>,
     /// The lead whose socket is handed out, what for, and since when.
     current: usize,
@@ -182,10 +183,11 @@ impl Dial {
         ))
     }
 
-    /// The socket has connected, and the greeting is on its way.
-    pub fn greeted(&mut self, now: Duration) {
+    /// The socket has connected. Returns the greeting to send, which is composed only once.
+    pub fn greet(&mut self, now: Duration, compose: impl FnOnce(&Card, &Caller) -> Vec<u8>) -> Vec<u8> {
         (self.task, self.began) = (Task::AwaitReply, now);
         self.leads[self.current].unanswered_since = None;
+        self.greeting.get_or_insert_with(|| compose(&self.card, &self.caller)).clone()
     }
 
     /// Whether to give the socket back through [`Self::set_aside`].

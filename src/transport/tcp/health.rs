@@ -4,7 +4,7 @@
 //! one. Time alone proves nothing, since the kernel may not have tried since the link came back.
 //!
 //! `TCP_USER_TIMEOUT` cannot judge that: it also ends a connection whose window stays shut, as a computing
-//! rank's does. So keep-alive judges idle connections, and a [`Watch`] those with data outstanding.
+//! rank's does. So keep-alive judges idle connections, and a [`Liveness`] those with data outstanding.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -86,20 +86,27 @@ impl Health {
     }
 
     /// To be asked about twice a second. `has_written` is whether anything was written since the last time.
-    pub fn is_silent(&self, watch: &mut Watch, socket: &Socket, has_written: bool, now: Duration) -> bool {
-        let is_due = has_written || watch.is_busy || (self.overrules_kernel && now >= watch.next_idle_look);
-        is_due && Sample::take(socket).is_some_and(|sample| self.judge(watch, sample, now))
+    pub fn is_silent(
+        &self,
+        liveness: &mut Liveness,
+        socket: &Socket,
+        has_written: bool,
+        now: Duration,
+    ) -> bool {
+        let is_due =
+            has_written || liveness.is_busy || (self.overrules_kernel && now >= liveness.next_idle_look);
+        is_due && Sample::take(socket).is_some_and(|sample| self.judge(liveness, sample, now))
     }
 
-    pub fn judge(&self, watch: &mut Watch, sample: Sample, now: Duration) -> bool {
+    pub fn judge(&self, liveness: &mut Liveness, sample: Sample, now: Duration) -> bool {
         let tries = u32::from(sample.retransmits) + u32::from(sample.probes);
-        watch.is_busy = sample.has_queued || tries > 0;
-        watch.next_idle_look = now + self.period;
-        watch.outage.take_if(|outage| tries == 0 || now.saturating_sub(sample.quiet) > outage.seen);
+        liveness.is_busy = sample.has_queued || tries > 0;
+        liveness.next_idle_look = now + self.period;
+        liveness.outage.take_if(|outage| tries == 0 || now.saturating_sub(sample.quiet) > outage.seen);
         if tries == 0 {
             return false;
         }
-        let outage = watch.outage.get_or_insert_with(|| {
+        let outage = liveness.outage.get_or_insert_with(|| {
             // Unless the window is shut, some packet leaves within a period of the last answer, by a timer
             // that may be an eighth late.
             let may_be_shut = sample.has_queued && sample.retransmits == 0;
@@ -122,7 +129,7 @@ impl Health {
 
 /// What is remembered of one connection between two looks.
 #[derive(Default)]
-pub struct Watch {
+pub struct Liveness {
     is_busy: bool,
     next_idle_look: Duration,
     outage: Option<Outage>,

@@ -4,8 +4,12 @@ pub mod address;
 mod dial;
 pub mod health;
 pub mod interfaces;
+pub(super) mod listener;
+pub(super) mod poller;
 pub mod routes;
-mod streams;
+pub(super) mod sentinels;
+pub(super) mod socket;
+mod stream;
+pub(super) mod streams;
 
 pub use dial::{Dial, DialFailure, Task};
-pub use streams::{Stream, Streams};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::interfaces::Interface;
-use crate::card::{Card, Offer, Standing};
+use crate::card::{Card, ListenAddress, Standing};
 use crate::config::Subnet;
 
 /// A network that failed is tried last for this long. It may have failed for one peer only.
@@ -108,9 +108,10 @@ impl Routes {
         self.interface_beside(ip).is_some_and(|it| !it.serves_guests())
     }
 
-    fn trust(&self, card: &Card, offer: &Offer) -> Trust {
-        let is_real =
-            |it: &Offer| matches!(it.standing, Standing::Named | Standing::Plain) && !self.is_own(it.ip);
+    fn trust(&self, card: &Card, offer: &ListenAddress) -> Trust {
+        let is_real = |it: &ListenAddress| {
+            matches!(it.standing, Standing::Named | Standing::Plain) && !self.is_own(it.ip)
+        };
         if card.host == self.host && offer.standing != Standing::Outside {
             Trust::Proven
         } else if !is_real(offer) || self.interface_beside(offer.ip).is_some_and(Interface::serves_guests) {
@@ -132,11 +133,11 @@ impl Routes {
             return vec![Candidate { ip: Ipv4Addr::LOCALHOST.into(), trust: Trust::Proven, had_route: true }];
         }
         let mut offers = card.addresses.clone();
-        offers.sort_by_key(|&Offer { ip, standing }| {
+        offers.sort_by_key(|&ListenAddress { ip, standing }| {
             let has_failed = self.failed.get(&self.network(ip)).is_some_and(|&at| now < at + DISFAVOUR);
             (self.is_own(ip), has_failed, standing == Standing::Virtual, !self.is_neighbour(ip))
         });
-        let candidate = |it: &Offer| Candidate {
+        let candidate = |it: &ListenAddress| Candidate {
             ip: it.ip,
             trust: self.trust(card, it),
             had_route: self.had_route(it.ip),

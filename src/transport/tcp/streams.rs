@@ -1,63 +1,187 @@
-//! Reading and writing open TCP connections, through buffers that all of them share.
+//! The peers whose messages go over TCP, and which of their sockets is read without asking epoll.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use socket2::Socket;
 
+use super::health::Health;
+use super::poller::WatchedSocket;
+use super::socket::describe_loss;
+use super::stream::{Arrival, DIRECT_MIN, Pool, Stream};
 use crate::config::Settings;
-use crate::memory::{BufferPool, Slot};
-use crate::transport::handshake::{hung_up, is_transient};
+use crate::memory::{Slot, copy_small};
+use crate::per_peer::PerPeer;
+use crate::stats::Stats;
+use crate::transport::traits::{HEADER_LEN, PeerId, Short, Signal, Signals};
 
-/// Just under two of the kernel's largest packets. All 16 fit one huge page.
-const BUFFER_LEN: usize = 124 << 10;
 const MAX_SEND_BUFFERS: usize = 15;
+/// After this many reads in a row from one socket, it is *hot*: polls read it directly. It leaves the epoll set,
+/// which spares each arriving packet a wake-up.
+const HOT_STREAK: u32 = 16;
+/// How many times a round may go back to a socket that had more than one read could take.
+const REREADS: u32 = 16;
+const MAX_SHORT_FRAME: usize = 256;
 
-/// From this size, a copy costs more than a system call of its own.
-const DIRECT_MIN: usize = 16 << 10;
-/// What to read when nothing is known: many small messages, but little of a large one.
-const BLIND_READ: usize = 8 << 10;
-/// What to read behind a large payload: the next header, and little else.
-const TAIL_READ: usize = 256;
+struct Entry {
+    stream: Stream,
+    is_signalled: bool,
+    awaits_room: bool,
+}
 
-/// One connection's output that the kernel has not taken yet.
-#[derive(Default)]
-pub struct Stream {
-    /// A shared buffer, held only until the next flush, and how much is in it.
-    staged: Option<(Slot, usize)>,
-    /// What a full socket left over. On the heap, so that a peer that does not read holds no shared buffer.
-    unsent: Vec<u8>,
-    /// Set when the socket is full. Its owner clears it when there is room again.
-    pub is_blocked: bool,
-    /// Set by its owner while more is to come. A flush clears it.
-    pub expects_more: bool,
-    /// Whether the kernel holds back a part-filled packet. `MSG_MORE` would last only until the next ACK.
-    is_corked: bool,
-    /// Set by a write; its owner clears it when it checks the connection's health.
-    pub has_written: bool,
-    /// How many bytes the kernel has taken.
-    sent: u64,
-    /// The first error. Writes are dropped from then on, and reads report it when they run dry.
-    error: Option<io::Error>,
+impl Entry {
+    #[inline]
+    fn signal(&mut self, peer: PeerId, signals: &mut Signals) {
+        if !std::mem::replace(&mut self.is_signalled, true) {
+            signals.push_back(Signal::Readable(peer));
+        }
+    }
 }
 
 pub struct Streams {
-    pub pool: BufferPool<BUFFER_LEN>,
+    /// A peer that is lost has none, although it has yet to be released.
+    entries: PerPeer<Option<Box<Entry>>>,
+    pool: Pool,
     inbox: Slot,
     inbox_len: usize,
-    pub socket_stalls: u64,
-    pub buffer_stalls: u64,
+    short_frame: [u8; MAX_SHORT_FRAME],
+    health: Health,
+
+    /// The socket that was read last, and how many times in a row.
+    streak: Option<(PeerId, u32)>,
+    hot: Option<PeerId>,
+    rereads: u32,
+    awaiting_room: usize,
+    socket_stalls: u64,
+    buffer_stalls: u64,
+}
+
+#[inline(always)]
+fn find(entries: &mut PerPeer<Option<Box<Entry>>>, peer: PeerId) -> Option<&mut Entry> {
+    entries.get_mut(peer)?.as_deref_mut()
 }
 
 impl Streams {
-    pub fn new(settings: &Settings) -> io::Result<Self> {
-        let mut pool = BufferPool::new(settings.send_buffers.min(MAX_SEND_BUFFERS) + 1, settings.hugepage)?;
+    pub fn new(settings: &Settings, health: Health) -> io::Result<Self> {
+        let mut pool = Pool::new(settings.send_buffers.min(MAX_SEND_BUFFERS) + 1, settings.hugepage)?;
         let inbox = pool.take().expect("one more than was asked for");
-        Ok(Self { pool, inbox, inbox_len: 0, socket_stalls: 0, buffer_stalls: 0 })
+        Ok(Self {
+            entries: PerPeer::default(),
+            pool,
+            inbox,
+            inbox_len: 0,
+            short_frame: [0; _],
+            health,
+            streak: None,
+            hot: None,
+            rereads: 0,
+            awaiting_room: 0,
+            socket_stalls: 0,
+            buffer_stalls: 0,
+        })
     }
 
-    pub fn huge_bytes(&self) -> usize {
-        self.pool.huge_bytes()
+    /// The socket must be watched for arrivals already.
+    pub fn add(&mut self, peer: PeerId, socket: WatchedSocket) {
+        let entry = Entry { stream: Stream::new(socket), is_signalled: false, awaits_room: false };
+        self.entries.set(peer, Some(Box::new(entry)));
+    }
+
+    pub fn release(&mut self, peer: PeerId) {
+        let Some(entry) = self.entries.take(peer) else { return };
+        self.awaiting_room -= usize::from(entry.awaits_room);
+        self.hot.take_if(|hot| *hot == peer);
+        entry.stream.close(&mut self.pool);
+    }
+
+    pub fn close_all(&mut self) {
+        self.entries.peers().for_each(|peer| self.release(peer));
+    }
+
+    #[cold]
+    fn lose(&mut self, peer: PeerId, error: &io::Error, signals: &mut Signals) {
+        self.release(peer);
+        signals.push_back(Signal::Lost(peer, describe_loss(error)));
+    }
+
+    pub fn hot_socket(&self) -> Option<&Socket> {
+        Some(self.entries[self.hot?].as_ref()?.stream.socket())
+    }
+
+    #[inline]
+    pub fn has_hot_socket(&self) -> bool {
+        self.hot.is_some()
+    }
+
+    #[inline]
+    pub fn awaits_room(&self) -> bool {
+        self.awaiting_room > 0
+    }
+
+    #[inline]
+    pub fn poll(&mut self, signals: &mut Signals) {
+        self.rereads = 0;
+        if let Some(peer) = self.hot
+            && let Some(entry) = find(&mut self.entries, peer)
+        {
+            entry.signal(peer, signals);
+        }
+    }
+
+    /// Takes the poller's news of a socket.
+    pub fn wake(&mut self, peer: PeerId, is_readable: bool, is_writable: bool, signals: &mut Signals) {
+        let Some(entry) = find(&mut self.entries, peer) else { return };
+        if is_readable {
+            entry.signal(peer, signals);
+        }
+        if is_writable {
+            entry.stream.unblock();
+            self.update_interest(peer, signals);
+        }
+    }
+
+    fn update_interest(&mut self, peer: PeerId, signals: &mut Signals) {
+        let Some(entry) = find(&mut self.entries, peer) else { return };
+        self.awaiting_room -= usize::from(entry.awaits_room);
+        entry.awaits_room = entry.stream.is_blocked();
+        self.awaiting_room += usize::from(entry.awaits_room);
+        if let Err(error) = entry.stream.watch(peer, self.hot == Some(peer)) {
+            self.lose(peer, &error, signals);
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize, signals: &mut Signals) -> usize {
+        let Some(entry) = find(&mut self.entries, peer) else { return 0 };
+        entry.is_signalled = false;
+        match entry.stream.read(direct, self.pool.bytes_mut(self.inbox), expected) {
+            Ok(Arrival { direct_len: 0, inbox_len: 0, .. }) => 0,
+            Ok(Arrival { direct_len, inbox_len, is_partial }) => {
+                self.inbox_len = inbox_len;
+                if is_partial && self.rereads < REREADS {
+                    self.rereads += 1;
+                    entry.signal(peer, signals);
+                }
+                if self.hot != Some(peer) {
+                    self.lengthen_streak(peer, signals);
+                }
+                direct_len
+            }
+            Err(error) => {
+                self.lose(peer, &error, signals);
+                0
+            }
+        }
+    }
+
+    fn lengthen_streak(&mut self, peer: PeerId, signals: &mut Signals) {
+        let length = self.streak.filter(|&(last, _)| last == peer).map_or(1, |(_, length)| length + 1);
+        self.streak = Some((peer, length));
+        let hot = (length >= HOT_STREAK).then_some(peer);
+        if let Some(changed) = std::mem::replace(&mut self.hot, hot).or(hot) {
+            self.update_interest(changed, signals);
+        }
     }
 
     #[inline]
@@ -75,123 +199,118 @@ impl Streams {
         self.inbox_len = 0;
     }
 
-    /// Returns how many bytes went into `direct`, and whether the socket may hold more.
-    #[inline]
-    pub fn read(
-        &mut self,
-        stream: &mut Stream,
-        mut socket: &Socket,
-        direct: &mut [u8],
-        expected: usize,
-    ) -> io::Result<(usize, bool)> {
-        let inbox = self.pool.bytes_mut(self.inbox);
-        let (direct_len, inbox_len, result) = if direct.len() < BLIND_READ {
-            let len = (expected + BLIND_READ).min(BUFFER_LEN);
-            (0, len, socket.read(&mut inbox[..len]))
-        } else {
-            let len = direct.len();
-            (
-                len,
-                TAIL_READ,
-                socket.read_vectored(&mut [direct, &mut inbox[..TAIL_READ]].map(IoSliceMut::new)),
-            )
-        };
-        match result {
-            Ok(0) => Err(stream.error.take().unwrap_or_else(hung_up)),
-            Ok(len) => {
-                self.inbox_len = len.saturating_sub(direct_len);
-                Ok((len.min(direct_len), self.inbox_len == inbox_len))
-            }
-            Err(error) if is_transient(&error) => stream.error.take().map_or(Ok((0, false)), Err),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Sends what is staged, and gives the stream an empty buffer unless its socket is full.
-    #[inline]
-    pub fn stage(&mut self, stream: &mut Stream, socket: &Socket) {
-        if stream.staged.is_some() || !stream.unsent.is_empty() {
-            self.send(stream, socket, &[], true);
-        }
-        if stream.unsent.is_empty() && !stream.is_blocked && stream.error.is_none() {
-            stream.staged = self.pool.take().map(|slot| (slot, 0));
-            self.buffer_stalls += u64::from(stream.staged.is_none());
-        }
-    }
-
-    pub fn write(&mut self, stream: &mut Stream, socket: &Socket, bytes: &[u8]) -> Option<usize> {
-        (bytes.len() >= DIRECT_MIN).then(|| self.send(stream, socket, bytes, stream.expects_more))
-    }
-
-    #[inline]
-    pub fn flush(&mut self, stream: &mut Stream, socket: &Socket) -> bool {
-        if stream.staged.is_some() || !stream.unsent.is_empty() {
-            self.send(stream, socket, &[], false);
-        }
-        stream.expects_more = false;
-        if stream.is_corked {
-            stream.is_corked = socket.set_tcp_cork(false).is_err();
-        }
-        stream.unsent.is_empty()
-    }
-
-    /// Writes the stream's own bytes and then `more`, in one call. Returns how much of `more` went.
-    fn send(&mut self, stream: &mut Stream, socket: &Socket, more: &[u8], expects_more: bool) -> usize {
-        if stream.is_blocked || stream.error.is_some() {
-            return 0;
-        }
-        // Nothing is staged while anything is unsent.
-        let staged = stream.staged.take();
-        let own = staged.map_or(stream.unsent.as_slice(), |(slot, len)| &self.pool.bytes(slot)[..len]);
-        if expects_more && !stream.is_corked {
-            stream.is_corked = socket.set_tcp_cork(true).is_ok();
-        }
-        let result = match more {
-            [] => socket.send_with_flags(own, libc::MSG_NOSIGNAL),
-            _ => socket.send_vectored_with_flags(&[own, more].map(IoSlice::new), libc::MSG_NOSIGNAL),
-        };
-        let sent = result.unwrap_or_else(|error| {
-            stream.error = Some(error).filter(|error| !is_transient(error));
-            0
-        });
-        stream.sent += sent as u64;
-        stream.has_written = true;
-        stream.is_blocked = sent < own.len() + more.len() && stream.error.is_none();
-        self.socket_stalls += u64::from(stream.is_blocked);
-        let more_sent = sent.saturating_sub(own.len());
-        stream.unsent = own[sent - more_sent..].to_vec();
-        if let Some((slot, _)) = staged {
-            self.pool.give_back(slot);
-        }
-        more_sent
-    }
-
-    pub fn discard(&mut self, stream: &mut Stream) {
-        if let Some((slot, _)) = stream.staged.take() {
-            self.pool.give_back(slot);
-        }
-    }
-}
-
-impl Stream {
-    /// Claims more of the staged buffer, if it has that much: the slot, and the start and length.
+    /// Runs one write, and attends to a socket that it has found full or failed.
     #[inline(always)]
-    pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, usize, usize)> {
-        let (slot, len) = self.staged.as_mut()?;
-        let start = *len;
-        if start > BUFFER_LEN || least > BUFFER_LEN - start {
-            return None;
+    fn writing<R>(
+        &mut self,
+        peer: PeerId,
+        signals: &mut Signals,
+        write: impl FnOnce(&mut Stream, &mut Pool) -> R,
+    ) -> Option<R> {
+        let stream = &mut find(&mut self.entries, peer)?.stream;
+        let result = write(stream, &mut self.pool);
+        if stream.needs_attention() {
+            self.attend(peer, signals);
         }
-        let added = most.min(BUFFER_LEN - start);
-        *len += added;
-        Some((*slot, start, added))
+        Some(result)
     }
 
-    pub fn output(&self) -> Range<u64> {
-        self.sent..self.sent + (self.unsent.len() + self.staged.map_or(0, |(_, len)| len)) as u64
+    #[cold]
+    fn attend(&mut self, peer: PeerId, signals: &mut Signals) {
+        let Some(entry) = find(&mut self.entries, peer) else { return };
+        if !entry.stream.is_blocked() {
+            // The read reports the failure, after whatever has arrived. Not every error wakes epoll.
+            entry.signal(peer, signals);
+        } else if !entry.awaits_room {
+            self.socket_stalls += 1;
+            self.update_interest(peer, signals);
+        }
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.error.is_some()
+    #[inline(always)]
+    pub fn send_short(
+        &mut self,
+        peer: PeerId,
+        header: &[u8; HEADER_LEN],
+        body: &[u8],
+        signals: &mut Signals,
+    ) -> Short {
+        let stream = find(&mut self.entries, peer).map(|entry| &mut entry.stream).filter(|it| it.is_idle());
+        let Some((stream, frame)) = stream.zip(self.short_frame.get_mut(..HEADER_LEN + body.len())) else {
+            return Short::Refused;
+        };
+        frame[..HEADER_LEN].copy_from_slice(header);
+        copy_small(&mut frame[HEADER_LEN..], body);
+        if stream.send_short(frame) {
+            return Short::Sent;
+        }
+        self.attend(peer, signals);
+        Short::Appended
+    }
+
+    #[inline(always)]
+    pub fn append(
+        &mut self,
+        peer: PeerId,
+        least: usize,
+        most: usize,
+        signals: &mut Signals,
+    ) -> Option<&mut [u8]> {
+        let (slot, range) = match find(&mut self.entries, peer)?.stream.extend(least, most) {
+            Some(room) => room,
+            None => self.restage(peer, least, most, signals)?,
+        };
+        Some(&mut self.pool.bytes_mut(slot)[range])
+    }
+
+    #[inline(never)]
+    fn restage(
+        &mut self,
+        peer: PeerId,
+        least: usize,
+        most: usize,
+        signals: &mut Signals,
+    ) -> Option<(Slot, Range<usize>)> {
+        let had_buffer = self.writing(peer, signals, Stream::stage)?;
+        self.buffer_stalls += u64::from(!had_buffer);
+        find(&mut self.entries, peer)?.stream.extend(least, most)
+    }
+
+    pub fn write(&mut self, peer: PeerId, bytes: &[u8], signals: &mut Signals) -> Option<usize> {
+        let write = |stream: &mut Stream, pool: &mut Pool| stream.write(pool, bytes);
+        (bytes.len() >= DIRECT_MIN).then(|| self.writing(peer, signals, write).unwrap_or(0))
+    }
+
+    pub fn cork(&mut self, peer: PeerId) {
+        if let Some(entry) = find(&mut self.entries, peer) {
+            entry.stream.cork();
+        }
+    }
+
+    pub fn flush(&mut self, peer: PeerId, signals: &mut Signals) -> bool {
+        self.writing(peer, signals, Stream::flush) == Some(true)
+    }
+
+    /// Nothing more leaves a stream that is lost.
+    pub fn output(&self, peer: PeerId) -> Range<u64> {
+        self.entries[peer].as_ref().map_or(0..u64::MAX, |entry| entry.stream.output())
+    }
+
+    pub fn check_health(&mut self, now: Duration, signals: &mut Signals) {
+        for peer in self.entries.peers() {
+            if find(&mut self.entries, peer).is_some_and(|entry| entry.stream.is_silent(&self.health, now)) {
+                self.lose(peer, &io::ErrorKind::TimedOut.into(), signals);
+            }
+        }
+    }
+
+    pub fn huge_bytes(&self) -> usize {
+        self.pool.huge_bytes()
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.credit_stalls += self.socket_stalls;
+        stats.buffer_stalls += self.buffer_stalls;
+        stats.huge_page_bytes += self.huge_bytes() as u64;
     }
 }

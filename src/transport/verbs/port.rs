@@ -5,9 +5,9 @@ use std::net::Ipv6Addr;
 use rdma_sys::{ibv_device_attr, ibv_port_state};
 use serde::{Deserialize, Serialize};
 
+use super::placement::Placement;
 use super::sys::{self, Context, Device};
 use crate::config::{PREFIX, Settings};
-use crate::transport::Place;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum LinkLayer {
@@ -177,7 +177,7 @@ impl Gid {
 /// For each port, why this rank passes it over. The one that it takes, if any, has `None`.
 ///
 /// The ranks of a node spread over the best ports, and over the nearest of those if some are nearer.
-pub fn choose(ports: &[Port], settings: &Settings, place: &Place) -> Vec<Option<String>> {
+pub fn choose(ports: &[Port], settings: &Settings, place: &Placement) -> Vec<Option<String>> {
     let mut verdicts: Vec<_> = ports.iter().map(|port| port.obstacle(settings)).collect();
     let remaining = |verdicts: &[Option<String>]| -> Vec<&Port> {
         ports.iter().zip(verdicts).filter(|(_, verdict)| verdict.is_none()).map(|(port, _)| port).collect()

@@ -7,47 +7,94 @@ use std::sync::Arc;
 
 use rdma_sys::*;
 
-use super::route::Path;
-use super::sys::{CHAIN, CompletionQueue, ReceiveQueue, Result, created, owner, succeeded};
+use super::address::Path;
+use super::sys::{CompletionQueue, ReceiveQueue, Result, created, owner, succeeded};
 use crate::config::Settings;
-use crate::transport::Remote;
+use crate::transport::link::{MAX_CHAIN, Operation};
+use crate::transport::traits::Remote;
 
 /// The retry count that means "for ever". A receiver that computes for an hour is not dead.
 const ALWAYS_RETRY: u8 = 7;
 
 owner!(QueuePair(ibv_qp, ibv_destroy_qp) {
-    max_inline: usize,
     _completions: Arc<CompletionQueue>,
     _receives: Arc<ReceiveQueue>
 });
 
 /// One request for the send queue.
-#[derive(Clone, Copy, Default)]
-pub struct Work {
-    pub id: u64,
-    pub address: usize,
-    pub len: usize,
-    pub key: u32,
-    /// A write if set, and otherwise a send.
-    pub remote: Option<Remote>,
-    pub immediate: Option<u32>,
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub operation: Operation,
+    pub entry: ibv_sge,
     pub is_inline: bool,
-    pub is_signalled: bool,
+}
+
+impl Request {
+    /// Builds the request in `room`, ahead of `next`, and returns where it is.
+    #[inline(always)]
+    fn build(
+        self,
+        room: &mut MaybeUninit<(ibv_send_wr, ibv_sge)>,
+        next: *mut ibv_send_wr,
+    ) -> *mut ibv_send_wr {
+        let Operation { id, remote, immediate, is_signalled } = self.operation;
+        // SAFETY: the structure is plain data.
+        let (request, entry) = room.write((unsafe { zeroed() }, self.entry));
+        (request.wr_id, request.next, request.sg_list) = (id.into(), next, entry);
+        // Some devices read a length of 0 as 2 GiB.
+        request.num_sge = (self.entry.length > 0).into();
+        request.opcode = match (remote, immediate) {
+            (None, None) => ibv_wr_opcode::IBV_WR_SEND,
+            (None, Some(_)) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+            (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+        };
+        request.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
+        if let Some(Remote { address, key }) = remote {
+            request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
+        }
+        request.send_flags = if self.is_inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 }
+            | if is_signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        request
+    }
 }
 
 impl QueuePair {
-    /// No call says how much may be inline, so this asks for less and less until the device agrees.
     pub fn new(
         completions: &Arc<CompletionQueue>,
         receives: &Arc<ReceiveQueue>,
         depth: usize,
         inline: usize,
     ) -> Result<Self> {
+        Self::create(completions, receives, depth, inline).map(|(queue_pair, _)| queue_pair)
+    }
+
+    /// No call says how much may be inline, so this asks for less and less until the device agrees.
+    pub fn max_inline(
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<ReceiveQueue>,
+        depth: usize,
+        most: usize,
+    ) -> Result<usize> {
+        match Self::create(completions, receives, depth, most) {
+            Ok((_, granted)) => Ok(granted.min(most)),
+            Err(_) if most > 0 => Self::max_inline(completions, receives, depth, most.saturating_sub(32)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Also returns how much may be inline.
+    fn create(
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<ReceiveQueue>,
+        depth: usize,
+        inline: usize,
+    ) -> Result<(Self, usize)> {
         let mut wanted = ibv_qp_init_attr {
             qp_context: null_mut(),
-            send_cq: completions.raw.as_ptr(),
-            recv_cq: completions.raw.as_ptr(),
-            srq: receives.raw.as_ptr(),
+            send_cq: completions.as_ptr(),
+            recv_cq: completions.as_ptr(),
+            srq: receives.as_ptr(),
             cap: ibv_qp_cap {
                 max_send_wr: depth as u32,
                 max_recv_wr: 0,
@@ -59,16 +106,10 @@ impl QueuePair {
             sq_sig_all: 0,
         };
         // SAFETY: the queues are alive, and the new object keeps them so.
-        match created("ibv_create_qp", unsafe { ibv_create_qp(receives.domain.raw.as_ptr(), &mut wanted) }) {
-            Ok(raw) => Ok(Self {
-                raw,
-                max_inline: inline.min(wanted.cap.max_inline_data as usize),
-                _completions: Arc::clone(completions),
-                _receives: Arc::clone(receives),
-            }),
-            Err(_) if inline > 0 => Self::new(completions, receives, depth, inline.saturating_sub(32)),
-            Err(error) => Err(error),
-        }
+        let raw =
+            created("ibv_create_qp", unsafe { ibv_create_qp(receives.domain().as_ptr(), &mut wanted) })?;
+        let queue_pair = Self { raw, _completions: Arc::clone(completions), _receives: Arc::clone(receives) };
+        Ok((queue_pair, wanted.cap.max_inline_data as usize))
     }
 
     pub fn number(&self) -> u32 {
@@ -135,37 +176,27 @@ impl QueuePair {
         self.enter("ibv_modify_qp to ERR", ibv_qp_state::IBV_QPS_ERR, ibv_qp_attr_mask(0), |_| {})
     }
 
-    /// Posts one to [`CHAIN`] requests with one call.
+    /// Posts one to [`MAX_CHAIN`] requests with one call. The device checks those that are not inline against
+    /// their keys, and only reads their bytes.
     ///
     /// # Safety
-    /// Inline bytes must be readable now. Others must stay valid and unchanged until a completion shows that
-    /// their request is done, or the queue pair has stopped.
+    /// Inline bytes must be readable during the call.
     #[inline]
-    pub unsafe fn post(&self, chain: &[Work]) -> Result<()> {
-        let mut slots = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; CHAIN];
-        let mut first = null_mut();
-        for (work, slot) in chain.iter().zip(&mut slots).rev() {
-            // SAFETY: both are plain data.
-            let (request, entry) = slot.write(unsafe { zeroed() });
-            *entry = ibv_sge { addr: work.address as u64, length: work.len as u32, lkey: work.key };
-            // Some devices read a length of 0 as 2 GiB.
-            (request.wr_id, request.next, request.sg_list, request.num_sge) =
-                (work.id, first, entry, (work.len > 0).into());
-            request.opcode = match (work.remote, work.immediate) {
-                (None, None) => ibv_wr_opcode::IBV_WR_SEND,
-                (None, Some(_)) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
-                (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
-            };
-            request.imm_data_invalidated_rkey_union.imm_data = work.immediate.unwrap_or(0).to_be();
-            if let Some(Remote { address, key }) = work.remote {
-                request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
-            }
-            request.send_flags = if work.is_inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 }
-                | if work.is_signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
-            first = request;
-        }
-        // SAFETY: the chain points only into `slots`, which outlives the call. The caller answers for the data.
-        succeeded("ibv_post_send", unsafe { ibv_post_send(self.raw.as_ptr(), first, &mut null_mut()) })
+    pub unsafe fn post(&self, chain: impl DoubleEndedIterator<Item = Request>) -> Result<()> {
+        let mut rooms = [const { MaybeUninit::uninit() }; MAX_CHAIN];
+        let first =
+            chain.rev().zip(&mut rooms).fold(null_mut(), |next, (request, room)| request.build(room, next));
+        // SAFETY: the chain points only into `rooms`, which outlives the call. The caller answers for the data.
+        succeeded("ibv_post_send", unsafe { ibv_post_send(self.as_ptr(), first, &mut null_mut()) })
+    }
+
+    #[inline(always)]
+    pub fn post_inline(&self, operation: Operation, bytes: &[u8]) -> Result<()> {
+        let entry =
+            ibv_sge { addr: bytes.as_ptr().expose_provenance() as u64, length: bytes.len() as u32, lkey: 0 };
+        let mut room = MaybeUninit::uninit();
+        let request = Request { operation, entry, is_inline: true }.build(&mut room, null_mut());
+        // SAFETY: the request and its bytes outlive the call, which copies them.
+        succeeded("ibv_post_send", unsafe { ibv_post_send(self.as_ptr(), request, &mut null_mut()) })
     }
 }

@@ -2,17 +2,19 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::io;
-use std::mem::zeroed;
+use std::mem::{MaybeUninit, zeroed};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rdma_sys::*;
 
-use crate::memory::Access;
+use crate::memory::{Access, page_size};
 use crate::process::descriptor::ParentOnly;
+use crate::transport::link::MAX_CHAIN;
 
 /// A failed call, by name.
 #[derive(Debug, thiserror::Error)]
@@ -211,8 +213,15 @@ macro_rules! owner {
     ($(#[$doc:meta])* $name:ident($raw:ty, $destroy:ident) { $($field:ident: $type:ty),* }) => {
         $(#[$doc])*
         pub struct $name {
-            pub(super) raw: std::ptr::NonNull<$raw>,
-            $(pub(super) $field: $type,)*
+            raw: std::ptr::NonNull<$raw>,
+            $($field: $type,)*
+        }
+
+        impl $name {
+            #[inline]
+            pub(super) fn as_ptr(&self) -> *mut $raw {
+                self.raw.as_ptr()
+            }
         }
 
         // SAFETY: libibverbs objects are not tied to a thread, and lock what they share.
@@ -233,8 +242,8 @@ macro_rules! owner {
 }
 pub(super) use owner;
 
-owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context });
-owner!(Registration(ibv_mr, ibv_dereg_mr) { _domain: Arc<Domain> });
+owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context, pinned: AtomicUsize, pinned_peak: AtomicUsize });
+owner!(Registration(ibv_mr, ibv_dereg_mr) { _pinned: PinnedBytes });
 owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { _domain: Arc<Domain> });
 owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { domain: Arc<Domain> });
 
@@ -242,7 +251,16 @@ impl Domain {
     pub fn new(context: Context) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = created("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.0.as_ptr()) })?;
-        Ok(Arc::new(Self { raw, context }))
+        Ok(Arc::new(Self { raw, context, pinned: 0.into(), pinned_peak: 0.into() }))
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The bytes of all pages that are registered, for pools, rings and the user alike: now, and at the most.
+    pub fn pinned(&self) -> (usize, usize) {
+        (self.pinned.load(Relaxed), self.pinned_peak.load(Relaxed))
     }
 
     /// Registering alone lets nothing touch the memory: that takes a posted request, or a key given to a peer.
@@ -258,7 +276,19 @@ impl Domain {
         let raw = unsafe {
             ibv_reg_mr(self.raw.as_ptr(), bytes.start as *mut c_void, bytes.len(), flags.0 as c_int)
         };
-        Ok(Registration { raw: created("ibv_reg_mr", raw)?, _domain: Arc::clone(self) })
+        let raw = created("ibv_reg_mr", raw)?;
+        let len = bytes.end.next_multiple_of(page_size()) - bytes.start / page_size() * page_size();
+        self.pinned_peak.fetch_max(self.pinned.fetch_add(len, Relaxed) + len, Relaxed);
+        Ok(Registration { raw, _pinned: PinnedBytes(Arc::clone(self), len) })
+    }
+}
+
+/// A registration's share of its domain's count.
+struct PinnedBytes(Arc<Domain>, usize);
+
+impl Drop for PinnedBytes {
+    fn drop(&mut self) {
+        self.0.pinned.fetch_sub(self.1, Relaxed);
     }
 }
 
@@ -266,7 +296,7 @@ impl Registration {
     #[inline]
     pub fn local_key(&self) -> u32 {
         // SAFETY: the registration is alive, and its keys never change.
-        unsafe { self.raw.as_ref() }.lkey
+        unsafe { (*self.as_ptr()).lkey }
     }
 
     pub fn remote_key(&self) -> u32 {
@@ -277,7 +307,7 @@ impl Registration {
 
 /// A finished work request. After a failure only `id`, `status` and `queue_pair` mean anything.
 #[derive(Clone, Copy)]
-pub struct Completion {
+pub struct WorkCompletion {
     pub id: u64,
     pub status: ibv_wc_status::Type,
     pub queue_pair: u32,
@@ -286,7 +316,7 @@ pub struct Completion {
     pub immediate: Option<u32>,
 }
 
-pub const POLL_BATCH: usize = 32;
+const POLL_BATCH: usize = 32;
 
 impl CompletionQueue {
     pub fn new(domain: &Arc<Domain>, entries: usize) -> Result<Arc<Self>> {
@@ -295,40 +325,56 @@ impl CompletionQueue {
             unsafe { ibv_create_cq(domain.context.0.as_ptr(), entries as c_int, null_mut(), null_mut(), 0) };
         Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, _domain: Arc::clone(domain) }))
     }
+}
 
-    /// Appends up to [`POLL_BATCH`] completions.
-    #[inline]
-    pub fn poll(&self, into: &mut Vec<Completion>) -> Result<()> {
-        let mut entries = [const { std::mem::MaybeUninit::<ibv_wc>::uninit() }; POLL_BATCH];
-        // SAFETY: there is room for that many entries.
-        let count =
-            unsafe { ibv_poll_cq(self.raw.as_ptr(), POLL_BATCH as c_int, entries.as_mut_ptr().cast()) };
-        let failed = |_| VerbsError { verb: "ibv_poll_cq", source: io::Error::from_raw_os_error(libc::EIO) };
-        for entry in entries[..usize::try_from(count).map_err(failed)?].iter().map(|entry| entry.as_ptr()) {
-            // SAFETY: a provider fills in these three always, and the others only as the manual says.
-            into.push(unsafe {
-                let (id, status, queue_pair) = ((*entry).wr_id, (*entry).status, (*entry).qp_num);
-                let is_receive = status == ibv_wc_status::IBV_WC_SUCCESS
-                    && (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
-                let has_immediate = is_receive && (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
-                Completion {
-                    id,
-                    status,
-                    queue_pair,
-                    len: if is_receive { (*entry).byte_len as usize } else { 0 },
-                    is_remote_write: is_receive
-                        && (*entry).opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
-                    immediate: has_immediate
-                        .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data)),
-                }
-            });
-        }
-        Ok(())
+/// Takes a queue's completions from the device many at a time, and hands them out one by one.
+pub struct Batch {
+    entries: Box<[MaybeUninit<ibv_wc>; POLL_BATCH]>,
+    unread: Range<usize>,
+    /// Whether the device had no more when these were taken.
+    is_last: bool,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self { entries: Box::new([const { MaybeUninit::uninit() }; _]), unread: 0..0, is_last: false }
     }
 }
 
-/// The most requests that one call posts.
-pub const CHAIN: usize = 16;
+impl Batch {
+    /// `None` once after each time that the queue has been found empty.
+    #[inline(always)]
+    pub fn next(&mut self, queue: &CompletionQueue) -> Result<Option<WorkCompletion>> {
+        if self.unread.is_empty() && !std::mem::take(&mut self.is_last) {
+            // SAFETY: there is room for that many entries.
+            let count =
+                unsafe { ibv_poll_cq(queue.as_ptr(), POLL_BATCH as c_int, self.entries.as_mut_ptr().cast()) };
+            let failed =
+                |_| VerbsError { verb: "ibv_poll_cq", source: io::Error::from_raw_os_error(libc::EIO) };
+            self.unread = 0..usize::try_from(count).map_err(failed)?;
+            self.is_last = (1..POLL_BATCH).contains(&self.unread.end);
+        }
+        let Some(entry) = self.unread.next().map(|index| self.entries[index].as_ptr()) else {
+            return Ok(None);
+        };
+        // SAFETY: a provider fills in these three always, and the others only as the manual says.
+        Ok(Some(unsafe {
+            let (id, status, queue_pair) = ((*entry).wr_id, (*entry).status, (*entry).qp_num);
+            let is_receive =
+                status == ibv_wc_status::IBV_WC_SUCCESS && (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0;
+            let has_immediate = is_receive && (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            WorkCompletion {
+                id,
+                status,
+                queue_pair,
+                len: if is_receive { (*entry).byte_len as usize } else { 0 },
+                is_remote_write: is_receive && (*entry).opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
+                immediate: has_immediate
+                    .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data)),
+            }
+        }))
+    }
+}
 
 impl ReceiveQueue {
     pub fn new(domain: &Arc<Domain>, entries: usize) -> Result<Arc<Self>> {
@@ -340,7 +386,11 @@ impl ReceiveQueue {
         Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, domain: Arc::clone(domain) }))
     }
 
-    /// Posts up to [`CHAIN`] buffers, each with its id.
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// Posts up to [`MAX_CHAIN`] buffers, each with its id.
     ///
     /// # Safety
     /// Each buffer is the device's, and must be neither used nor freed, until its completion has been polled
@@ -348,7 +398,7 @@ impl ReceiveQueue {
     pub unsafe fn post(&self, buffers: impl Iterator<Item = (u64, ibv_sge)>) -> Result<()> {
         // SAFETY: both are plain data. The chain points only into these arrays, which outlive the call.
         unsafe {
-            let (mut requests, mut entries): ([ibv_recv_wr; CHAIN], [ibv_sge; CHAIN]) = zeroed();
+            let (mut requests, mut entries): ([ibv_recv_wr; MAX_CHAIN], [ibv_sge; MAX_CHAIN]) = zeroed();
             let (mut first, mut refused) = (null_mut(), null_mut());
             for ((request, entry), (wr_id, buffer)) in requests.iter_mut().zip(&mut entries).zip(buffers) {
                 *entry = buffer;

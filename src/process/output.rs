@@ -12,10 +12,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// For output that cannot be seen from here: inside a filter such as `tee`, or from a rank that failed first.
 const GRACE: Duration = Duration::from_millis(100);
 
-/// Waits, for a few seconds at most, until what this process has printed has been read. It takes no lock, and works
-/// whether or not ferry is running.
-#[unsafe(no_mangle)]
-pub extern "C" fn ferry_await_output() {
+/// Waits, for a few seconds at most, until what this process has printed has been read.
+pub fn await_readers() {
     let start = Instant::now();
     for output in [stderr().as_fd(), stdout().as_fd()] {
         while is_pipe(output) && has_reader(output) && has_unread_bytes(output) && start.elapsed() < PATIENCE

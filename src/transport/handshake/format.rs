@@ -1,16 +1,15 @@
-//! What two processes say over TCP before any message flows.
+//! The handshake's messages.
 //!
 //! The caller sends a preamble (magic, version, the callee's secret) and a [`Hello`]; the callee answers with a
 //! [`Reply`]; the caller ends with [`Ready`]. Each is a 16-bit length and that many bytes of postcard.
 
-use std::io::{self, Read};
+use std::io;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use socket2::Socket;
 
-use super::Caller;
-use super::verbs::Address;
 use crate::card::Secret;
+use crate::transport::traits::Caller;
+use crate::transport::verbs::Address;
 
 /// Covers the handshake, the frames and the chunks.
 pub const WIRE_VERSION: u16 = 1;
@@ -74,60 +73,26 @@ pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     }
 }
 
-fn malformed() -> io::Error {
+pub(super) fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the handshake is malformed")
 }
 
-/// A new socket always has room for a handshake, so a short write is a failure.
-pub fn send(socket: &Socket, bytes: &[u8]) -> io::Result<()> {
-    let sent = socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)?;
-    if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
-}
-
-pub fn hung_up() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection")
-}
-
-/// For a socket on which the other end should be saying nothing.
-pub fn expect_silence(mut socket: &Socket) -> io::Result<()> {
-    match socket.read(&mut [0]) {
-        Ok(0) => Err(hung_up()),
-        Ok(_) => Err(malformed()),
-        Err(error) if is_transient(&error) => Ok(()),
-        Err(error) => Err(error),
-    }
-}
-
-pub fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-}
-
-/// Collects one part of the handshake. It never reads past that part: what follows is the engine's.
+/// Collects one message.
 #[derive(Default)]
-pub struct Mailbox(Vec<u8>);
+pub(super) struct Reader(Vec<u8>);
 
-impl Mailbox {
-    fn fill(&mut self, socket: &Socket, len: usize) -> io::Result<bool> {
-        let missing = len.saturating_sub(self.0.len());
-        match socket.take(missing as u64).read_to_end(&mut self.0) {
-            Ok(_) if self.0.len() < len => Err(hung_up()),
-            Err(error) if !is_transient(&error) => Err(error),
-            _ => Ok(self.0.len() >= len),
-        }
+impl Reader {
+    /// The most bytes that can belong to it.
+    pub fn wanted(&self) -> usize {
+        2 + self.0.first_chunk().map_or(0, |len| usize::from(u16::from_le_bytes(*len))) - self.0.len()
     }
 
-    pub fn preamble(&mut self, socket: &Socket) -> io::Result<Option<[u8; PREAMBLE_LEN]>> {
-        Ok(if self.fill(socket, PREAMBLE_LEN)? { std::mem::take(&mut self.0).try_into().ok() } else { None })
-    }
-
-    pub fn message<T: DeserializeOwned>(&mut self, socket: &Socket) -> io::Result<Option<T>> {
-        if !self.fill(socket, 2)? {
-            return Ok(None);
+    pub fn receive<T: DeserializeOwned>(&mut self, bytes: &[u8]) -> io::Result<Option<T>> {
+        self.0.extend_from_slice(bytes);
+        match self.wanted() {
+            0 => decode(&std::mem::take(&mut self.0)[2..]).map(Some),
+            ..=MAX_MESSAGE_LEN => Ok(None),
+            _ => Err(malformed()),
         }
-        let len = usize::from(u16::from_le_bytes([self.0[0], self.0[1]]));
-        if len > MAX_MESSAGE_LEN {
-            return Err(malformed());
-        }
-        self.fill(socket, 2 + len)?.then(|| decode(&std::mem::take(&mut self.0)[2..])).transpose()
     }
 }

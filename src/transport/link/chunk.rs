@@ -38,6 +38,22 @@ impl Header {
         }
     }
 
+    /// Writes the header into a chunk of `HEADER_LEN + len` bytes, which has room to be padded to a whole word.
+    /// For a ring, given the whole number, it pads and adds the checksum. Returns how many bytes to post.
+    #[inline(always)]
+    pub fn stamp(self, chunk: &mut [u8], ring_number: Option<u64>) -> usize {
+        let (word, len) = (self.encode(), HEADER_LEN + self.len);
+        chunk[..8].copy_from_slice(&word.to_le_bytes());
+        let Some(number) = ring_number else { return len };
+        let padded = len.next_multiple_of(8);
+        if padded > len {
+            chunk[len..padded].fill(0);
+        }
+        let sum = checksum(number, word, chunk[HEADER_LEN..padded].as_chunks().0);
+        chunk[8..HEADER_LEN].copy_from_slice(&sum.to_le_bytes());
+        padded
+    }
+
     /// Reads a chunk that came by a send. `None` unless the header agrees with its size.
     pub fn of(chunk: &[u8]) -> Option<Self> {
         Some(Self::decode(u64::from_le_bytes(*chunk.first_chunk()?)))
@@ -47,11 +63,13 @@ impl Header {
 
 /// Verbs does not promise that the bytes of a write land in order, so a cell counts only when this matches.
 /// The whole number goes in, so that no cell from an earlier lap can pass.
-#[inline]
+#[inline(always)]
 pub fn checksum(number: u64, header: u64, body: &[[u8; 8]]) -> u64 {
-    let mix = |state: u64, word: u64| {
-        let product = u128::from(state ^ word) * 0x9e37_79b9_7f4a_7c15;
-        (product as u64 ^ (product >> 64) as u64).wrapping_add(0x632b_e59b_d9b4_e019)
-    };
     body.iter().fold(mix(mix(0, number), header), |state, word| mix(state, u64::from_le_bytes(*word)))
+}
+
+#[inline(always)]
+fn mix(state: u64, word: u64) -> u64 {
+    let product = u128::from(state ^ word) * 0x9e37_79b9_7f4a_7c15;
+    (product as u64 ^ (product >> 64) as u64).wrapping_add(0x632b_e59b_d9b4_e019)
 }

@@ -1,0 +1,402 @@
+//! The engine itself: it runs rounds of progress, opens and ends connections, and hands the rest to its parts.
+
+use super::burst::Urgency;
+use super::frame::{BadFrame, Frame};
+use super::host::{Endpoint, Envelope, Event, Host, Identity, Request, Status};
+use super::inbound::{Consumers, Inbound};
+use super::matching::Receive;
+use super::outbox::{Copied, Outbox};
+use super::outgoing::Outgoing;
+use super::peers::{Peers, State};
+use super::receives::Receives;
+use super::shared::Shared;
+use crate::card::Card;
+use crate::config::Settings;
+use crate::memory::SendBuffer;
+use crate::stats::Stats;
+use crate::transport::{Answer, CallId, Caller, Look, PeerId, Signal, Transport};
+
+pub struct Engine<T, H> {
+    shared: Shared<T, H>,
+    peers: Peers,
+    outbox: Outbox,
+    receives: Receives,
+    inbound: Inbound,
+}
+
+/// Rounds of progress.
+impl<T: Transport, H: Host> Engine<T, H> {
+    /// Matching overlooks `ignored_tag_bits`; a status keeps them.
+    pub fn new(transport: T, host: H, settings: &Settings, ignored_tag_bits: i32) -> Self {
+        let (events, stats) = Default::default();
+        Self {
+            shared: Shared { transport, host, events, stats, polls: 1, was_busy: false },
+            peers: Peers::default(),
+            outbox: Outbox::new(settings.merge),
+            receives: Receives::new(ignored_tag_bits, settings.requests),
+            inbound: Inbound::default(),
+        }
+    }
+
+    /// Starts a round, and sends whatever was held back. [`Self::next_event`] carries it out.
+    #[inline(always)]
+    pub fn poll(&mut self, look: Look) {
+        self.shared.polls += 1;
+        self.shared.was_busy = false;
+        self.shared.transport.poll(look);
+        if self.outbox.has_backlog() || !self.peers.closing().is_empty() {
+            self.pump();
+        }
+    }
+
+    /// `None` ends the round.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.has_event().then(|| self.shared.events.pop_front())?
+    }
+
+    /// Carries the round on until there is an event to take, or it is over.
+    #[inline(always)]
+    pub fn has_event(&mut self) -> bool {
+        while self.shared.events.is_empty() {
+            if self.inbound.reading().is_some() {
+                self.take_input(None);
+            } else if let Some(signal) = self.shared.transport.next_signal() {
+                match signal {
+                    Signal::Readable(peer) => self.take_input(Some(peer)),
+                    other => self.handle(other),
+                }
+            } else if self.outbox.has_news() {
+                self.pump();
+            } else {
+                return false;
+            }
+        }
+        self.shared.was_busy = true;
+        true
+    }
+
+    /// Reads from a peer, or else goes on with what is in the inbox.
+    #[inline(never)]
+    fn take_input(&mut self, readable: Option<PeerId>) {
+        let Self { shared, peers, outbox, receives, inbound } = self;
+        let consumers = &mut Consumers { shared, outbox, receives, peers };
+        if let Some(peer) = readable {
+            inbound.read(consumers, peer);
+        }
+        if let Err(bad) = inbound.parse(consumers) {
+            self.reject(self.inbound.reading().expect("a peer is being read"), bad);
+        }
+    }
+
+    #[inline(never)]
+    fn handle(&mut self, signal: Signal) {
+        let Self { shared, peers, outbox, receives, .. } = self;
+        match signal {
+            Signal::Readable(peer) => self.take_input(Some(peer)),
+            Signal::Call(call, caller) => self.answer(call, &caller),
+            Signal::Lost(peer, cause) => self.lose(peer, cause),
+            Signal::Written { peer, id } => outbox.piece_moved(shared, peer, id),
+            Signal::Landed { peer, transfer } => {
+                if let Err(bad) = receives.transfers_mut().landed(shared, outbox, peer, transfer) {
+                    self.reject(peer, bad);
+                }
+            }
+            Signal::Opened(peer) => {
+                shared.events.extend(peers.endpoint(peer).map(|endpoint| Event::Opened { endpoint }));
+                outbox.add_to_backlog(peer);
+            }
+            Signal::Absent(peer, cause) => {
+                shared.events.extend(peers.endpoint(peer).map(|endpoint| Event::Absent { endpoint, cause }));
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn pump(&mut self) {
+        self.outbox.pump_backlog(&mut self.shared, true);
+        for index in (0..self.peers.closing().len()).rev() {
+            let peer = self.peers.closing()[index];
+            let is_idle = !self.outbox.is_backlogged(peer) && !self.receives.transfers().has_any(peer);
+            if is_idle && self.shared.transport.drain(peer) {
+                self.finish_close(peer);
+            }
+        }
+    }
+
+    /// Sends what can be sent without the host, for a thread that works while the program computes.
+    pub fn send_in_background(&mut self) {
+        self.shared.transport.poll(Look::Thorough);
+        self.outbox.pump_backlog(&mut self.shared, false);
+    }
+
+    /// Sends what is being held, and holds nothing from now on.
+    pub fn stop_merging(&mut self) {
+        self.outbox.stop_merging();
+        self.outbox.pump_backlog(&mut self.shared, false);
+    }
+
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.outbox.has_backlog()
+    }
+
+    #[inline]
+    pub fn has_peers(&self) -> bool {
+        !self.peers.is_empty()
+    }
+
+    /// How many rounds have begun.
+    pub fn polls(&self) -> u64 {
+        self.shared.polls
+    }
+
+    /// Whether anything came of this round.
+    #[inline]
+    pub fn was_busy(&self) -> bool {
+        self.shared.was_busy
+    }
+
+    pub fn inbox(&self) -> &[u8] {
+        self.shared.transport.inbox()
+    }
+
+    #[inline]
+    pub fn transport(&mut self) -> &mut T {
+        &mut self.shared.transport
+    }
+
+    pub fn host(&mut self) -> &mut H {
+        &mut self.shared.host
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.shared.stats;
+        self.shared.transport.add_stats(&mut stats);
+        stats
+    }
+
+    /// Checks that every transfer and queue entry is accounted for, and returns how many operations are under way,
+    /// apart from unmatched receives and messages.
+    pub fn audit(&self) -> Result<usize, &'static str> {
+        Ok(self.outbox.audit()? + self.receives.transfers().audit()? + self.inbound.unfinished())
+    }
+}
+
+/// Sends.
+impl<T: Transport, H: Host> Engine<T, H> {
+    /// The fast path of a standard send. `None` if the message must go through [`Self::send`].
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        bytes: &[u8],
+        urgency: Urgency,
+    ) -> Option<Copied> {
+        let frame = |id| Frame::Eager { envelope, id, size: bytes.len(), is_sync: false };
+        let copied = self.outbox.try_copy(&mut self.shared, to, frame, [bytes, &[]], urgency)?;
+        self.shared.stats.eager_messages += 1;
+        self.shared.stats.eager_bytes += bytes.len() as u64;
+        Some(copied)
+    }
+
+    /// The fast path of a packet. `None` if it must go through [`Self::send_packet`].
+    pub fn try_send_packet(&mut self, to: PeerId, parts: [&[u8]; 2], urgency: Urgency) -> Option<Copied> {
+        let size = parts[0].len() + parts[1].len();
+        let copied =
+            self.outbox.try_copy(&mut self.shared, to, |_| Frame::Packet { size }, parts, urgency)?;
+        self.shared.stats.packets += 1;
+        self.shared.stats.packet_bytes += size as u64;
+        Some(copied)
+    }
+
+    /// Reports [`Event::Sent`] once all that has been copied for a peer so far has left this process.
+    pub fn await_departure(&mut self, to: PeerId, request: Request) {
+        self.outbox.await_departure(&mut self.shared, to, request);
+    }
+
+    /// Starts any send, and returns its id for [`Self::cancel_send`]. In a burst, it may wait for the next poll.
+    pub fn send(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        data: SendBuffer,
+        request: Request,
+        is_sync: bool,
+    ) -> u32 {
+        self.outbox.send(&mut self.shared, to, envelope, data, request, is_sync)
+    }
+
+    /// Adds bytes to the packet stream. The last part of each packet brings the request, and only that part
+    /// may be scattered.
+    pub fn send_packet(&mut self, to: PeerId, data: SendBuffer, request: Option<Request>) {
+        self.shared.stats.packet_bytes += data.len() as u64;
+        self.outbox.enqueue(&mut self.shared, to, Outgoing::Packet { data, request });
+        if request.is_some() {
+            self.shared.stats.packets += 1;
+            self.outbox.pump_now(&mut self.shared, to);
+        }
+    }
+
+    /// Takes a send back if it has not been matched, and reports [`Event::CancelAnswered`] either way.
+    pub fn cancel_send(&mut self, to: PeerId, envelope: Envelope, id: u32, request: Request) {
+        self.outbox.cancel(&mut self.shared, to, envelope, id, request);
+    }
+}
+
+/// Receives and probes.
+impl<T: Transport, H: Host> Engine<T, H> {
+    pub fn attach(&mut self, context: u16) {
+        self.receives.contexts().attach(context);
+    }
+
+    pub fn detach(&mut self, context: u16) {
+        self.receives.contexts().detach(context);
+    }
+
+    /// The fast path of a receive: posts it if no message could be waiting. If not, use [`Self::post`].
+    #[inline(always)]
+    pub fn try_post(&mut self, pattern: Envelope, receive: Receive) -> bool {
+        self.receives.try_post(&mut self.shared, pattern, receive)
+    }
+
+    /// Posts a receive. It has finished, and gets no event, if this returns its status.
+    pub fn post(&mut self, pattern: Envelope, receive: Receive) -> Option<Status> {
+        self.receives.post(&mut self.shared, &mut self.outbox, pattern, receive)
+    }
+
+    /// Takes back a receive that has not been matched. It gets no event if this succeeds.
+    pub fn cancel_receive(&mut self, pattern: Envelope, request: Request) -> bool {
+        self.receives.cancel(&mut self.shared, pattern, request)
+    }
+
+    pub fn posted_receives(&mut self) -> impl Iterator<Item = Request> {
+        self.receives.contexts().iter().flat_map(|queues| queues.receives())
+    }
+
+    pub fn probe(&mut self, pattern: Envelope) -> Option<Status> {
+        self.receives.probe(pattern)
+    }
+
+    /// Sets a message aside for [`Self::receive_probed`]. Its sender hears nothing until then.
+    pub fn probe_and_take(&mut self, pattern: Envelope) -> Option<(usize, Status)> {
+        self.receives.probe_and_take(&mut self.shared, pattern)
+    }
+
+    /// Returns as [`Self::post`] does.
+    pub fn receive_probed(&mut self, handle: usize, receive: Receive) -> Option<Status> {
+        self.receives.receive_probed(&mut self.shared, &mut self.outbox, handle, receive)
+    }
+
+    /// Fails a context's receives and drops its messages, now and until it is detached, but for some tags.
+    pub fn revoke(&mut self, context: u16, spared_tags: impl AsRef<[i32]>) {
+        self.receives.revoke(&mut self.shared, &mut self.outbox, context, spared_tags.as_ref());
+    }
+}
+
+/// Connections.
+impl<T: Transport, H: Host> Engine<T, H> {
+    /// Starts to connect. Sends to the new peer wait in order until that is done.
+    pub fn connect(&mut self, endpoint: Endpoint, card: Card, caller: Caller) -> PeerId {
+        let peer = self.add_peer(endpoint);
+        self.shared.transport.dial(peer, card, caller);
+        peer
+    }
+
+    fn add_peer(&mut self, endpoint: Endpoint) -> PeerId {
+        let Self { peers, outbox, receives, inbound, .. } = self;
+        let is_mentioned =
+            |peer| outbox.is_backlogged(peer) || receives.owes(peer) || inbound.reading() == Some(peer);
+        let peer = peers.add(endpoint, is_mentioned);
+        outbox.add_peer(peer);
+        receives.add_peer(peer);
+        inbound.add_peer(peer);
+        peer
+    }
+
+    fn answer(&mut self, call: CallId, caller: &Caller) {
+        let answer = match self.shared.host.identify(caller) {
+            Identity::Unknown => Answer::Later,
+            Identity::Finished => Answer::Refuse,
+            Identity::Known(_, Some(peer)) => Answer::Admit(peer),
+            Identity::Known(endpoint, None) => {
+                let peer = self.add_peer(endpoint);
+                self.shared.host.bind(endpoint, peer);
+                Answer::Admit(peer)
+            }
+        };
+        self.shared.transport.answer(call, answer);
+    }
+
+    /// Sends what is queued, and then reports [`Event::Closed`]. Both ends must have agreed to close.
+    pub fn close(&mut self, peer: PeerId, keeps_connection: bool) {
+        if self.peers.state(peer) == State::Live {
+            self.peers.set_state(peer, State::Closing { keeps_connection });
+            self.outbox.add_to_backlog(peer);
+        }
+    }
+
+    fn finish_close(&mut self, peer: PeerId) {
+        self.shared.events.extend(self.peers.endpoint(peer).map(|endpoint| Event::Closed { endpoint }));
+        // A region that is still exposed must not outlive its receive.
+        let keeps = self.peers.state(peer) == State::Closing { keeps_connection: true }
+            && !self.receives.transfers().has_any(peer)
+            && self.shared.transport.drain(peer);
+        self.end(peer, if keeps { State::Kept } else { State::Gone });
+    }
+
+    #[cold]
+    fn reject(&mut self, peer: PeerId, bad: BadFrame) {
+        self.lose(peer, bad.to_string().into());
+    }
+
+    fn lose(&mut self, peer: PeerId, cause: Box<str>) {
+        match (self.peers.state(peer), self.peers.endpoint(peer)) {
+            // The other end has merely finished first.
+            (State::Closing { .. }, _) => self.finish_close(peer),
+            (State::Live, Some(endpoint)) => self.fail(endpoint, Some(peer), cause),
+            _ => {}
+        }
+    }
+
+    /// Fails everything that waits on a process, connected or not, and reports [`Event::Lost`].
+    pub fn fail(&mut self, endpoint: Endpoint, peer: Option<PeerId>, cause: Box<str>) {
+        if peer.is_some_and(|peer| self.peers.is_over(peer)) {
+            return;
+        }
+        self.shared.events.push_back(Event::Lost { endpoint, cause });
+        if let Some(peer) = peer {
+            self.end(peer, State::Gone);
+        }
+        self.receives.fail_posted(&mut self.shared, endpoint);
+    }
+
+    /// Fails whatever is under way with a peer. Its unmatched eager messages can still be received.
+    fn end(&mut self, peer: PeerId, state: State) {
+        // First, so that the device has let go of every buffer that is about to be handed back.
+        if state == State::Gone {
+            self.shared.transport.release(peer);
+        }
+        self.peers.set_state(peer, state);
+        self.outbox.close(&mut self.shared, peer);
+        self.inbound.close(&mut self.shared, peer);
+        self.receives.transfers_mut().fail(&mut self.shared, &mut self.outbox, peer);
+    }
+
+    /// The host will not name this peer again, and wants no more events about its endpoint.
+    pub fn forget(&mut self, peer: PeerId) {
+        if !self.peers.is_over(peer) {
+            self.end(peer, State::Gone);
+        }
+        let forgotten = self.peers.forget(peer);
+        self.shared.events.retain(|event| match event {
+            Event::Opened { endpoint }
+            | Event::Closed { endpoint }
+            | Event::Lost { endpoint, .. }
+            | Event::Absent { endpoint, .. }
+            | Event::Packet { endpoint, .. } => Some(*endpoint) != forgotten,
+            _ => true,
+        });
+    }
+}

@@ -1,0 +1,107 @@
+//! What the engine and the MPI library say to each other.
+
+use std::ops::Range;
+
+use crate::transport::{Caller, PeerId};
+
+/// The host's name for an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request(pub usize);
+
+/// The host's name for another process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint(pub usize);
+
+/// A receive's wildcard for a source or a tag.
+pub const ANY: i32 = -1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub context: u16,
+    pub source: i32,
+    pub tag: i32,
+}
+
+/// What a receive or a probe found. `size` is the message's, which may exceed the buffer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub source: i32,
+    pub tag: i32,
+    pub size: usize,
+}
+
+pub enum Identity {
+    /// Its process group has not been introduced yet.
+    Unknown,
+    /// This process has finished with it.
+    Finished,
+    Known(Endpoint, Option<PeerId>),
+}
+
+/// What the engine asks of the MPI library. None of these may call the engine.
+pub trait Host {
+    /// Fills `into` with the next bytes of a scattered send.
+    fn pack(&mut self, request: Request, into: &mut [u8]);
+    /// Stores the next bytes of a scattered receive.
+    fn unpack(&mut self, request: Request, from: &[u8]);
+    /// A receive from any source has left the engine's queue, and nothing else may match it now.
+    fn claim(&mut self, request: Request);
+    /// Whether a posted receive should fail now that this process has.
+    fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool;
+    fn identify(&mut self, caller: &Caller) -> Identity;
+    /// An endpoint that had no peer has called, and has this one now.
+    fn bind(&mut self, endpoint: Endpoint, peer: PeerId);
+}
+
+/// Each request ends in exactly one event, unless the call that started it said that it had finished.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Sent {
+        request: Request,
+        is_ok: bool,
+    },
+    PacketSent {
+        request: Request,
+        is_ok: bool,
+    },
+    Received {
+        request: Request,
+        status: Status,
+    },
+    /// The sender has gone. `source` is [`ANY`] for a wildcard that had not matched.
+    ReceiveFailed {
+        request: Request,
+        source: i32,
+    },
+    Revoked {
+        request: Request,
+    },
+    /// Comes besides the send's own event.
+    CancelAnswered {
+        request: Request,
+        is_cancelled: bool,
+    },
+    /// More of a peer's packet stream, in [`super::Engine::inbox`] until the next call of [`super::Engine::next_event`].
+    Packet {
+        endpoint: Endpoint,
+        bytes: Range<usize>,
+    },
+    Opened {
+        endpoint: Endpoint,
+    },
+    /// After this event or the next, the host must [`super::Engine::forget`] the peer.
+    Closed {
+        endpoint: Endpoint,
+    },
+    /// Comes before the events of the operations that it fails.
+    Lost {
+        endpoint: Endpoint,
+        cause: Box<str>,
+    },
+    /// The first call to a process has found it gone. It may merely have finalized, so nothing has failed yet: sends
+    /// to it wait, and can be cancelled, until the host calls [`super::Engine::fail`] or [`super::Engine::forget`].
+    Absent {
+        endpoint: Endpoint,
+        cause: Box<str>,
+    },
+}

@@ -1,0 +1,277 @@
+//! Receives and probes, and what happens when one meets a message.
+
+use slab::Slab;
+
+use super::frame::Frame;
+use super::host::{ANY, Endpoint, Envelope, Event, Host, Request, Status};
+use super::matching::{Body, Contexts, Key, Message, Receive};
+use super::outbox::Outbox;
+use super::shared::Shared;
+use super::transfers::{Transfer, Transfers};
+use crate::per_peer::PerPeer;
+use crate::transport::{PeerId, Transport};
+
+pub struct Receives {
+    contexts: Contexts,
+    ignored_tag_bits: i32,
+    /// Messages that a matched probe has taken out of the queues.
+    probed: Slab<(Key, Message)>,
+    /// How many unmatched messages owe each peer an answer.
+    debts: PerPeer<usize>,
+    transfers: Transfers,
+}
+
+/// Accounts for a receive that has left its queue.
+#[inline(always)]
+fn unpost<T, H: Host>(shared: &mut Shared<T, H>, pattern: Key, request: Request) {
+    shared.stats.posted_depth -= 1;
+    if pattern.source() == ANY {
+        shared.host.claim(request);
+    }
+}
+
+fn acknowledge(outbox: &mut Outbox, message: &Message) {
+    if message.body.needs_answer() {
+        outbox.reply(message.peer, Frame::Matched { id: message.id });
+    }
+}
+
+impl Receives {
+    pub fn new(ignored_tag_bits: i32, max_transfers: usize) -> Self {
+        let (contexts, probed, debts) = Default::default();
+        Self { contexts, ignored_tag_bits, probed, debts, transfers: Transfers::new(max_transfers) }
+    }
+
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.debts.set(peer, 0);
+        self.transfers.add_peer(peer);
+    }
+
+    pub fn owes(&self, peer: PeerId) -> bool {
+        self.debts[peer] > 0
+    }
+
+    pub fn contexts(&mut self) -> &mut Contexts {
+        &mut self.contexts
+    }
+
+    pub fn transfers(&self) -> &Transfers {
+        &self.transfers
+    }
+
+    pub fn transfers_mut(&mut self) -> &mut Transfers {
+        &mut self.transfers
+    }
+
+    #[inline(always)]
+    fn key(&self, envelope: Envelope) -> Key {
+        Key::new(envelope, self.ignored_tag_bits)
+    }
+
+    #[inline(always)]
+    pub fn try_post<T, H>(&mut self, shared: &mut Shared<T, H>, pattern: Envelope, receive: Receive) -> bool {
+        let key = self.key(pattern);
+        let Some(queues) = self.contexts.find(pattern.context).filter(|queues| !queues.has_messages()) else {
+            return false;
+        };
+        queues.post(key, receive);
+        shared.stats.count_posted();
+        true
+    }
+
+    pub fn post<T: Transport, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        pattern: Envelope,
+        receive: Receive,
+    ) -> Option<Status> {
+        let Some((key, message)) = self.take_message(shared, pattern) else {
+            let key = self.key(pattern);
+            self.contexts.get(pattern.context).post(key, receive);
+            shared.stats.count_posted();
+            return None;
+        };
+        if pattern.source == ANY {
+            shared.host.claim(receive.request);
+        }
+        self.deliver_now(shared, outbox, key, message, receive)
+    }
+
+    fn take_message<T, H>(&mut self, shared: &mut Shared<T, H>, pattern: Envelope) -> Option<(Key, Message)> {
+        let (key, queues) = (self.key(pattern), self.contexts.get(pattern.context));
+        let position = queues.find_message(key)?;
+        shared.stats.unexpected_depth -= 1;
+        Some(queues.take_message(position))
+    }
+
+    pub fn cancel<T, H>(&mut self, shared: &mut Shared<T, H>, pattern: Envelope, request: Request) -> bool {
+        let key = self.key(pattern);
+        let is_withdrawn = self.contexts.get(pattern.context).withdraw_receive(key, request);
+        shared.stats.posted_depth -= u64::from(is_withdrawn);
+        is_withdrawn
+    }
+
+    pub fn probe(&mut self, pattern: Envelope) -> Option<Status> {
+        let (key, queues) = (self.key(pattern), self.contexts.get(pattern.context));
+        let position = queues.find_message(key)?;
+        let (key, message) = queues.message(position);
+        Some(message.status(key))
+    }
+
+    pub fn probe_and_take<T, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        pattern: Envelope,
+    ) -> Option<(usize, Status)> {
+        let (key, message) = self.take_message(shared, pattern)?;
+        let status = message.status(key);
+        Some((self.probed.insert((key, message)), status))
+    }
+
+    pub fn receive_probed<T: Transport, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        handle: usize,
+        receive: Receive,
+    ) -> Option<Status> {
+        let (key, message) = self.probed.remove(handle);
+        self.deliver_now(shared, outbox, key, message, receive)
+    }
+
+    /// For a message that has waited. This is outside a round of progress, so any answer is sent at once.
+    fn deliver_now<T: Transport, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        key: Key,
+        message: Message,
+        receive: Receive,
+    ) -> Option<Status> {
+        let status = self.deliver(shared, outbox, key, &message, receive);
+        if message.body.needs_answer() {
+            outbox.pump_now(shared, message.peer);
+            self.debts[message.peer] -= 1;
+        }
+        status
+    }
+
+    fn deliver<T: Transport, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        key: Key,
+        message: &Message,
+        mut receive: Receive,
+    ) -> Option<Status> {
+        let status = message.status(key);
+        if let Body::Offered { is_contiguous, .. } = message.body
+            && status.size.min(receive.buffer.len()) > 0
+        {
+            let transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
+            self.transfers.start(shared, outbox, transfer);
+            return None;
+        }
+        receive.fill(&mut shared.host, message.body.payload());
+        acknowledge(outbox, message);
+        Some(status)
+    }
+
+    /// Takes the posted receive that an envelope matches.
+    #[inline(always)]
+    pub fn take_receive<T, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        envelope: Envelope,
+    ) -> Option<Receive> {
+        let key = self.key(envelope);
+        let (pattern, receive) = self.contexts.find(envelope.context)?.take_receive(key)?;
+        unpost(shared, pattern, receive.request);
+        Some(receive)
+    }
+
+    /// Matches an offer, or a message that has been copied aside.
+    pub fn arrived<T: Transport, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        envelope: Envelope,
+        message: Message,
+    ) {
+        let Some(receive) = self.take_receive(shared, envelope) else {
+            return self.keep(shared, outbox, envelope, message);
+        };
+        let request = receive.request;
+        let status = self.deliver(shared, outbox, self.key(envelope), &message, receive);
+        shared.events.extend(status.map(|status| Event::Received { request, status }));
+    }
+
+    /// For a message that no posted receive matches.
+    pub fn keep<T, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        envelope: Envelope,
+        message: Message,
+    ) {
+        let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
+        if queues.is_revoked(key) {
+            return acknowledge(outbox, &message);
+        }
+        self.debts[message.peer] += usize::from(message.body.needs_answer());
+        queues.keep(key, message);
+        shared.stats.count_unexpected();
+    }
+
+    /// The receiver's half of a cancelled send.
+    pub fn cancel_asked<T, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        peer: PeerId,
+        envelope: Envelope,
+        id: u32,
+    ) {
+        let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
+        let message = queues.find_sent(key, peer, id).map(|position| queues.take_message(position).1);
+        outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled: message.is_some() });
+        if let Some(message) = message {
+            shared.stats.unexpected_depth -= 1;
+            self.debts[peer] -= usize::from(message.body.needs_answer());
+        }
+    }
+
+    pub fn revoke<T, H: Host>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        context: u16,
+        spared_tags: &[i32],
+    ) {
+        let queues = self.contexts.get(context);
+        queues.revoke(spared_tags);
+        let is_doomed = |key: Key| !spared_tags.contains(&key.tag());
+        for (pattern, request) in queues.extract_receives(|pattern, _| is_doomed(pattern)) {
+            unpost(shared, pattern, request);
+            shared.events.push_back(Event::Revoked { request });
+        }
+        for message in queues.extract_messages(is_doomed) {
+            shared.stats.unexpected_depth -= 1;
+            self.debts[message.peer] -= usize::from(message.body.needs_answer());
+            acknowledge(outbox, &message);
+        }
+    }
+
+    /// Fails the posted receives that wait on a process.
+    pub fn fail_posted<T, H: Host>(&mut self, shared: &mut Shared<T, H>, endpoint: Endpoint) {
+        for queues in self.contexts.iter_mut() {
+            for (pattern, request) in
+                queues.extract_receives(|_, request| shared.host.depends_on(request, endpoint))
+            {
+                unpost(shared, pattern, request);
+                shared.events.push_back(Event::ReceiveFailed { request, source: pattern.source() });
+            }
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The receiver's side of a rendezvous, and the fixed pool of transfers that it runs on.
+//!
+//! Only a matched message takes one, and it needs nothing else that is limited in order to finish. So an empty
+//! pool delays a receive, and can never deadlock it.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::fifo::{Fifo, Store};
+use super::frame::{BadFrame, Frame};
+use super::host::{Event, Status};
+use super::matching::Receive;
+use super::outbox::Outbox;
+use super::shared::Shared;
+use crate::per_peer::PerPeer;
+use crate::transport::{PeerId, Region, RemoteMemory};
+
+const MAX_GRANT: usize = 1 << 30;
+
+pub struct Transfer {
+    peer: PeerId,
+    id: u32,
+    /// Its buffer is cut down to the bytes that are still to come.
+    receive: Receive,
+    status: Status,
+    is_sender_contiguous: bool,
+    /// Bytes granted and not yet announced.
+    granted: usize,
+    /// Set while the sender may write them remotely.
+    region: Option<Region>,
+}
+
+impl Transfer {
+    pub fn new(
+        peer: PeerId,
+        id: u32,
+        mut receive: Receive,
+        status: Status,
+        is_sender_contiguous: bool,
+    ) -> Self {
+        receive.buffer.truncate(status.size);
+        Self { peer, id, receive, status, is_sender_contiguous, granted: 0, region: None }
+    }
+
+    fn fail<T: RemoteMemory, H>(self, shared: &mut Shared<T, H>) {
+        if let Some(region) = self.region {
+            shared.transport.unpin(region);
+        }
+        shared
+            .events
+            .push_back(Event::ReceiveFailed { request: self.receive.request, source: self.status.source });
+    }
+}
+
+/// How many of the pool a peer holds, and its matched receives that wait for one.
+#[derive(Default)]
+struct Share {
+    active: usize,
+    waiting: Fifo,
+}
+
+pub struct Transfers {
+    pool: Slab<Transfer>,
+    capacity: usize,
+    shares: PerPeer<Share>,
+    waiting: Store<Transfer>,
+    /// The peers that have a receive waiting, in turn.
+    turns: VecDeque<PeerId>,
+}
+
+impl Transfers {
+    pub fn new(capacity: usize) -> Self {
+        let (shares, waiting, turns) = Default::default();
+        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns }
+    }
+
+    pub fn add_peer(&mut self, peer: PeerId) {
+        self.shares.set(peer, Share::default());
+    }
+
+    pub fn has_any(&self, peer: PeerId) -> bool {
+        self.shares[peer].active > 0 || !self.shares[peer].waiting.is_empty()
+    }
+
+    pub fn receive(&mut self, index: u16) -> &mut Receive {
+        &mut self.pool[index.into()].receive
+    }
+
+    /// The last quarter is for peers that hold none, so that a few sleeping senders cannot hold them all.
+    fn has_room(&self, held: usize) -> bool {
+        self.pool.len() + if held > 0 { self.capacity / 4 } else { 0 } < self.capacity
+    }
+
+    fn owned_by(&mut self, peer: PeerId, index: u16) -> Result<&mut Transfer, BadFrame> {
+        self.pool
+            .get_mut(index.into())
+            .filter(|it| it.peer == peer)
+            .ok_or(BadFrame("data that nobody asked it for"))
+    }
+
+    pub fn start<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        transfer: Transfer,
+    ) {
+        let (peer, share) = (transfer.peer, &self.shares[transfer.peer]);
+        if outbox.is_closed(peer) {
+            transfer.fail(shared);
+        } else if share.waiting.is_empty() && self.has_room(share.active) {
+            self.admit(shared, outbox, transfer);
+        } else {
+            shared.stats.request_stalls += 1;
+            if share.waiting.is_empty() {
+                self.turns.push_back(peer);
+            }
+            self.waiting.push(&mut self.shares[peer].waiting, transfer);
+        }
+    }
+
+    fn admit<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        transfer: Transfer,
+    ) {
+        self.shares[transfer.peer].active += 1;
+        let index = self.pool.insert(transfer);
+        self.grant(shared, outbox, index as u16);
+    }
+
+    fn admit_waiting<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox) {
+        while self.has_room(0) {
+            let turn = self.turns.iter().position(|&peer| self.has_room(self.shares[peer].active));
+            let Some(peer) = turn.and_then(|turn| self.turns.remove(turn)) else { return };
+            let waiting = &mut self.shares[peer].waiting;
+            let transfer = self.waiting.pop(waiting).expect("it had a turn");
+            if !waiting.is_empty() {
+                self.turns.push_back(peer);
+            }
+            self.admit(shared, outbox, transfer);
+        }
+    }
+
+    fn grant<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, index: u16) {
+        let Transfer { peer, id, receive, is_sender_contiguous, granted, region, .. } =
+            &mut self.pool[index.into()];
+        *region = is_sender_contiguous.then(|| shared.transport.expose(*peer, &receive.buffer)).flatten();
+        *granted = region.as_ref().map_or(receive.buffer.len(), |region| region.len).min(MAX_GRANT);
+        let (is_last, remote) =
+            (*granted == receive.buffer.len(), region.as_ref().map(|region| region.start));
+        outbox.reply(*peer, Frame::Grant { id: *id, transfer: index, len: *granted as u32, is_last, remote });
+    }
+
+    /// The sender streams these bytes, as it must if it cannot register its own buffer.
+    pub fn expect_data<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        peer: PeerId,
+        index: u16,
+        size: usize,
+    ) -> Result<(), BadFrame> {
+        let transfer = self.owned_by(peer, index)?;
+        transfer.granted =
+            transfer.granted.checked_sub(size).ok_or(BadFrame("more data than was granted"))?;
+        if let Some(region) = transfer.region.take() {
+            shared.transport.unpin(region);
+        }
+        Ok(())
+    }
+
+    pub fn landed<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        peer: PeerId,
+        index: u16,
+    ) -> Result<(), BadFrame> {
+        let transfer = self.owned_by(peer, index)?;
+        shared.transport.unpin(transfer.region.take().ok_or(BadFrame("a write into no region"))?);
+        transfer.receive.buffer.split_off_front(std::mem::take(&mut transfer.granted));
+        shared.was_busy = true;
+        self.advance(shared, outbox, index);
+        Ok(())
+    }
+
+    /// Called when all the bytes announced so far are in place.
+    pub fn advance<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
+        index: u16,
+    ) {
+        let transfer = &self.pool[index.into()];
+        if transfer.receive.buffer.is_empty() {
+            let Transfer { peer, receive, status, .. } = self.pool.remove(index.into());
+            self.shares[peer].active -= 1;
+            shared.events.push_back(Event::Received { request: receive.request, status });
+            self.admit_waiting(shared, outbox);
+        } else if transfer.granted == 0 {
+            self.grant(shared, outbox, index);
+        }
+    }
+
+    pub fn fail<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, peer: PeerId) {
+        while let Some(transfer) = self.waiting.pop(&mut self.shares[peer].waiting) {
+            transfer.fail(shared);
+        }
+        self.turns.retain(|&turn| turn != peer);
+        for _ in 0..std::mem::take(&mut self.shares[peer].active) {
+            let (index, _) = self.pool.iter().find(|(_, it)| it.peer == peer).expect("it was counted");
+            self.pool.remove(index).fail(shared);
+        }
+        self.admit_waiting(shared, outbox);
+    }
+
+    /// Returns how many are under way or waiting.
+    pub fn audit(&self) -> Result<usize, &'static str> {
+        if self.shares.values().map(|share| share.active).sum::<usize>() != self.pool.len() {
+            Err("the pool of transfers and its holders disagree")
+        } else if self.pool.len() > self.capacity {
+            Err("the pool of transfers has grown")
+        } else if self.waiting.len() > 0 && self.pool.is_empty() {
+            Err("a receive waits for an empty pool of transfers")
+        } else {
+            Ok(self.pool.len() + self.waiting.len())
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Sends that wait to hear from their receiver: synchronous ones, cancels, and the sender's side of a rendezvous.
+//!
+//! Until its message is matched, such a send holds nothing that is limited.
+
+use rustc_hash::FxHashMap;
+
+use super::frame::BadFrame;
+use super::host::{Event, Request};
+use super::outgoing::Piece;
+use super::shared::Shared;
+use crate::memory::SendBuffer;
+use crate::transport::{PeerId, Region, Remote, RemoteMemory};
+
+#[derive(Clone, Copy)]
+pub struct Grant {
+    pub transfer: u16,
+    pub len: usize,
+    pub is_last: bool,
+    pub remote: Option<Remote>,
+}
+
+/// What the outbox must do for a rendezvous.
+pub enum Task {
+    Nothing,
+    Stream(Piece),
+    /// Its last bytes are in the stream.
+    AwaitDeparture(Request),
+}
+
+struct Entry {
+    request: Request,
+    /// What has not been granted yet.
+    rest: SendBuffer,
+    step: Step,
+}
+
+enum Step {
+    Unmatched,
+    /// A piece is on its way, from `region` if by a remote write. The grant of the next can overtake the news that
+    /// it has arrived.
+    Moving {
+        region: Option<Region>,
+        is_last: bool,
+        next: Option<Grant>,
+    },
+    BetweenPieces,
+}
+
+#[derive(Default)]
+pub struct Unanswered {
+    sends: FxHashMap<(PeerId, u32), Entry>,
+    cancels: FxHashMap<(PeerId, u32), Request>,
+}
+
+impl Unanswered {
+    pub fn len(&self) -> usize {
+        self.sends.len() + self.cancels.len()
+    }
+
+    pub fn contains(&self, to: PeerId, id: u32) -> bool {
+        self.sends.contains_key(&(to, id))
+    }
+
+    pub fn add(&mut self, to: PeerId, id: u32, request: Request, rest: SendBuffer) {
+        self.sends.insert((to, id), Entry { request, rest, step: Step::Unmatched });
+    }
+
+    pub fn add_cancel(&mut self, to: PeerId, id: u32, request: Request) {
+        self.cancels.insert((to, id), request);
+    }
+
+    pub fn granted<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        id: u32,
+        grant: Grant,
+    ) -> Result<Task, BadFrame> {
+        let send = self.sends.get_mut(&(to, id)).ok_or(BadFrame("a grant for no message"))?;
+        if grant.len == 0 || grant.len > send.rest.len() {
+            return Err(BadFrame("a grant that does not fit its message"));
+        }
+        match &mut send.step {
+            Step::Moving { is_last: false, next: next @ None, .. } => *next = Some(grant),
+            Step::Moving { .. } => return Err(BadFrame("a grant too many")),
+            Step::Unmatched | Step::BetweenPieces => return Ok(send.start_piece(shared, to, id, grant)),
+        }
+        Ok(Task::Nothing)
+    }
+
+    /// A piece has been written into the receiver's buffer, or is wholly in the stream.
+    pub fn piece_moved<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        id: u32,
+    ) -> Task {
+        let Some(send) = self.sends.get_mut(&(to, id)) else { return Task::Nothing };
+        let Step::Moving { region, is_last, next } = std::mem::replace(&mut send.step, Step::BetweenPieces)
+        else {
+            return Task::Nothing;
+        };
+        let is_written = region.map(|region| shared.transport.unpin(region)).is_some();
+        if !is_last {
+            return next.map_or(Task::Nothing, |grant| send.start_piece(shared, to, id, grant));
+        }
+        let request = send.request;
+        self.sends.remove(&(to, id));
+        if !is_written {
+            return Task::AwaitDeparture(request);
+        }
+        shared.events.push_back(Event::Sent { request, is_ok: true });
+        Task::Nothing
+    }
+
+    /// Ends a send of which the receiver wants nothing more.
+    pub fn matched<T, H>(&mut self, shared: &mut Shared<T, H>, to: PeerId, id: u32) -> Result<(), BadFrame> {
+        let Some(&Entry { step: Step::Unmatched, request, .. }) = self.sends.get(&(to, id)) else {
+            return Err(BadFrame("an answer for no message"));
+        };
+        self.sends.remove(&(to, id));
+        shared.events.push_back(Event::Sent { request, is_ok: true });
+        Ok(())
+    }
+
+    pub fn cancel_answered<T, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        id: u32,
+        is_cancelled: bool,
+    ) -> Result<(), BadFrame> {
+        let &request = self.cancels.get(&(to, id)).ok_or(BadFrame("an answer for no cancel"))?;
+        if is_cancelled && self.contains(to, id) {
+            self.matched(shared, to, id)?;
+        }
+        self.cancels.remove(&(to, id));
+        shared.events.push_back(Event::CancelAnswered { request, is_cancelled });
+        Ok(())
+    }
+
+    /// The peer must have been released, or have no write under way.
+    pub fn fail<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
+        for (_, Entry { request, step, .. }) in self.sends.extract_if(|&(to, _), _| to == peer) {
+            if let Step::Moving { region: Some(region), .. } = step {
+                shared.transport.unpin(region);
+            }
+            shared.events.push_back(Event::Sent { request, is_ok: false });
+        }
+        let cancels = self.cancels.extract_if(|&(to, _), _| to == peer);
+        shared
+            .events
+            .extend(cancels.map(|(_, request)| Event::CancelAnswered { request, is_cancelled: false }));
+    }
+}
+
+impl Entry {
+    fn start_piece<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        id: u32,
+        grant: Grant,
+    ) -> Task {
+        let Grant { transfer, len, is_last, remote } = grant;
+        let data = self.rest.split_off_front(len);
+        let region = remote.and_then(|remote| {
+            shared
+                .transport
+                .pin(to, &data)
+                .inspect(|from| shared.transport.write_remote(to, from, remote, id, transfer))
+        });
+        let task = if region.is_some() {
+            shared.stats.rdma_bytes += len as u64;
+            Task::Nothing
+        } else {
+            shared.stats.streamed_bytes += len as u64;
+            Task::Stream(Piece { id, transfer, data, request: self.request })
+        };
+        self.step = Step::Moving { region, is_last, next: None };
+        task
+    }
+}

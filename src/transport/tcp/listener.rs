@@ -1,0 +1,202 @@
+//! The listening socket, and the calls that have not been admitted yet.
+
+use std::fs::File;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use slab::Slab;
+use socket2::Socket;
+
+use super::poller::{Poller, READ, Source, WatchedSocket};
+use super::socket::{expect_silence, read_up_to, send_all};
+use crate::card::Secret;
+use crate::process::descriptor::Private;
+use crate::transport::handshake::{Hello, Introduction, Reply, encode};
+use crate::transport::traits::{CallId, Signal, Signals};
+
+/// What a connection may cost before it has said who it is. A real peer that is dropped calls again.
+const MAX_STRANGERS: usize = 64;
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Call {
+    socket: WatchedSocket,
+    step: Step,
+    deadline: Option<Duration>,
+}
+
+enum Step {
+    Stranger(Introduction),
+    Introduced { hello: Hello, is_postponed: bool },
+}
+
+pub struct Listener {
+    socket: WatchedSocket,
+    /// Given up when descriptors run out, so that the caller can still be told why it is refused.
+    spare: Option<Private<File>>,
+    has_warned: bool,
+    poller: Poller,
+    secret: Secret,
+    calls: Slab<Call>,
+}
+
+impl Listener {
+    pub fn new(socket: Socket, secret: Secret, poller: &Poller) -> io::Result<Self> {
+        let mut socket = WatchedSocket::new(Private::new(socket), poller);
+        socket.watch(Source::Listener, READ)?;
+        let (poller, calls) = (poller.clone(), Slab::new());
+        let mut listener = Self { socket, spare: None, has_warned: false, poller, secret, calls };
+        listener.restore_spare()?;
+        Ok(listener)
+    }
+
+    /// Fails if the last call was accepted on the spare descriptor, and none has become free since.
+    pub fn restore_spare(&mut self) -> io::Result<()> {
+        if self.spare.is_none() {
+            self.spare = Some(Private::open(|| File::open("/dev/null"))?);
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, now: Duration, signals: &mut Signals) {
+        for _ in 0..MAX_STRANGERS {
+            match Private::open(|| Ok(self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)) {
+                Ok(socket) => self.add(WatchedSocket::new(socket, &self.poller), now, signals),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                // The kernel reports a full table even when nobody is waiting.
+                Err(error) if is_shortage(&error) && !is_readable(&self.socket) => return,
+                Err(error) if is_shortage(&error) && !self.make_room(signals) => {
+                    if self.calls.is_empty() && !std::mem::replace(&mut self.has_warned, true) {
+                        log::warn!("callers must wait, as no connection can be accepted: {error}");
+                    }
+                    return;
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn make_room(&mut self, signals: &mut Signals) -> bool {
+        self.spare.take().is_some() || self.drop_a_stranger(0, signals)
+    }
+
+    fn add(&mut self, mut socket: WatchedSocket, now: Duration, signals: &mut Signals) {
+        let id = CallId(self.calls.vacant_key() as u32);
+        if socket.watch(Source::Call(id), READ).is_ok() {
+            let step = Step::Stranger(Introduction::default());
+            self.calls.insert(Call { socket, step, deadline: Some(now + STRANGER_TIMEOUT) });
+            self.read(id, signals);
+            self.drop_a_stranger(MAX_STRANGERS, signals);
+        }
+    }
+
+    /// Drops the oldest stranger, if there are more than `allowed`.
+    fn drop_a_stranger(&mut self, allowed: usize, signals: &mut Signals) -> bool {
+        let is_stranger = |call: &Call| matches!(call.step, Step::Stranger(_));
+        let strangers = || self.calls.iter().filter(|(_, call)| is_stranger(call));
+        let oldest =
+            strangers().min_by_key(|(_, call)| call.deadline).filter(|_| strangers().count() > allowed);
+        let Some(id) = oldest.map(|(key, _)| CallId(key as u32)) else { return false };
+        // It may have spoken since it was last heard.
+        self.read(id, signals);
+        if self.calls.get(id.0 as usize).is_some_and(is_stranger) {
+            self.refuse(id, None, signals);
+        }
+        true
+    }
+
+    pub fn read(&mut self, id: CallId, signals: &mut Signals) {
+        let Some(call) = self.calls.get_mut(id.0 as usize) else { return };
+        match call.read(&self.secret) {
+            Ok(None) => {}
+            Ok(Some(hello)) => {
+                signals.push_back(Signal::Call(id, Box::new(hello.caller.clone())));
+                (call.step, call.deadline) = (Step::Introduced { hello, is_postponed: false }, None);
+            }
+            Err(reason) => self.refuse(id, reason, signals),
+        }
+    }
+
+    pub fn refuse(&mut self, id: CallId, reason: Option<String>, signals: &mut Signals) {
+        let Call { socket, .. } = self.calls.remove(id.0 as usize);
+        log::debug!("dropped an incoming connection: {}", reason.as_deref().unwrap_or("it was not a peer's"));
+        if let Some(reason) = reason {
+            let _ = send_all(&socket, &encode(&Reply::Refused(reason)));
+        }
+        socket.close();
+        let _ = self.restore_spare();
+        signals.retain(|signal| !matches!(signal, Signal::Call(other, _) if *other == id));
+    }
+
+    /// Has the call signalled again at the next tick. False if its first deadline has passed.
+    pub fn postpone(&mut self, id: CallId, deadline: Option<Duration>, now: Duration) -> bool {
+        let call = &mut self.calls[id.0 as usize];
+        call.deadline = deadline.map(|deadline| call.deadline.unwrap_or(deadline));
+        if let Step::Introduced { is_postponed, .. } = &mut call.step {
+            *is_postponed = true;
+        }
+        call.deadline.is_none_or(|deadline| deadline >= now)
+    }
+
+    pub fn admit(&mut self, id: CallId) -> (WatchedSocket, Hello) {
+        let Call { socket, step: Step::Introduced { hello, .. }, .. } = self.calls.remove(id.0 as usize)
+        else {
+            unreachable!("only a call that has been signalled is answered")
+        };
+        (socket, hello)
+    }
+
+    pub fn tick(&mut self, now: Duration, signals: &mut Signals) {
+        if self.calls.is_empty() {
+            return;
+        }
+        let mut overdue = Vec::new();
+        for (key, call) in &mut self.calls {
+            let id = CallId(key as u32);
+            match &mut call.step {
+                Step::Introduced { hello, is_postponed } => {
+                    if std::mem::take(is_postponed) {
+                        signals.push_back(Signal::Call(id, Box::new(hello.caller.clone())));
+                    }
+                }
+                Step::Stranger(_) if call.deadline < Some(now) => overdue.push(id),
+                Step::Stranger(_) => {}
+            }
+        }
+        for id in overdue {
+            self.refuse(id, None, signals);
+        }
+    }
+
+    /// As in [`WatchedSocket::close`], no child's copy must keep the port answering.
+    pub fn close(&mut self) {
+        self.calls.clear();
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+impl Call {
+    /// Fails with what to tell the caller, if anything.
+    fn read(&mut self, secret: &Secret) -> Result<Option<Hello>, Option<String>> {
+        let Step::Stranger(introduction) = &mut self.step else {
+            return expect_silence(&self.socket).map(|()| None).map_err(|_| None);
+        };
+        while let Some(bytes) = read_up_to(&self.socket, introduction.wanted()).map_err(|_| None)? {
+            if let Some(hello) = introduction.receive(&bytes, secret)? {
+                return Ok(Some(hello));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::QuotaExceeded
+        || matches!(error.raw_os_error(), Some(libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+}
+
+fn is_readable(socket: &Socket) -> bool {
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+}

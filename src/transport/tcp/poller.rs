@@ -1,0 +1,145 @@
+//! One epoll set for every descriptor, so that an idle poll costs the same whatever their number.
+
+use std::io;
+use std::net::Shutdown;
+use std::ops::Deref;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use socket2::Socket;
+
+use crate::process::descriptor::{ParentOnly, Private};
+use crate::transport::traits::{CallId, PeerId};
+
+pub const READ: EpollFlags = EpollFlags::EPOLLIN;
+pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
+pub const NOTHING: EpollFlags = EpollFlags::empty();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Listener,
+    Device,
+    Call(CallId),
+    Peer(PeerId),
+}
+
+impl Source {
+    fn encode(self) -> u64 {
+        match self {
+            Self::Listener => 0,
+            Self::Device => 1,
+            Self::Call(call) => u64::from(call.0) << 2 | 2,
+            Self::Peer(peer) => u64::from(peer.0) << 2 | 3,
+        }
+    }
+
+    fn decode(word: u64) -> Self {
+        match word & 3 {
+            0 => Self::Listener,
+            1 => Self::Device,
+            2 => Self::Call(CallId((word >> 2) as u32)),
+            _ => Self::Peer(PeerId((word >> 2) as u32)),
+        }
+    }
+}
+
+/// A handle to the set.
+#[derive(Clone)]
+pub struct Poller(Arc<(ParentOnly, Epoll)>);
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        Ok(Self(Arc::new((ParentOnly::new(epoll.0.as_fd()), epoll))))
+    }
+
+    fn epoll(&self) -> &Epoll {
+        &self.0.1
+    }
+
+    pub fn add(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
+        Ok(self.epoll().add(descriptor, EpollEvent::new(READ, source.encode()))?)
+    }
+
+    /// Sleeps until the set, or a socket outside it, has something.
+    pub fn wait(&self, outsider: Option<&Socket>, timeout: Duration) {
+        let set = self.epoll().0.as_fd();
+        let descriptors = [set, outsider.map_or(set, Socket::as_fd)];
+        let _ =
+            ppoll(&mut descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)), Some(timeout.into()), None);
+    }
+}
+
+/// What one look at the set has found.
+pub struct Readiness(Box<[EpollEvent]>);
+
+impl Default for Readiness {
+    fn default() -> Self {
+        Self([EpollEvent::empty(); 128].into())
+    }
+}
+
+impl Readiness {
+    /// Returns how many sources there are for [`Self::get`].
+    pub fn refresh(&mut self, poller: &Poller) -> usize {
+        poller.epoll().wait(&mut self.0, EpollTimeout::ZERO).unwrap_or(0)
+    }
+
+    /// The source, whether it can be read (or has failed), and whether it can be written.
+    pub fn get(&self, index: usize) -> (Source, bool, bool) {
+        let event = self.0[index];
+        (Source::decode(event.data()), event.events() != WRITE, event.events().contains(WRITE))
+    }
+}
+
+/// A socket, and what the poller watches it for.
+pub struct WatchedSocket {
+    socket: Private<Socket>,
+    poller: Poller,
+    interest: EpollFlags,
+}
+
+impl WatchedSocket {
+    pub fn new(socket: Private<Socket>, poller: &Poller) -> Self {
+        Self { socket, poller: poller.clone(), interest: NOTHING }
+    }
+
+    pub fn watch(&mut self, source: Source, interest: EpollFlags) -> io::Result<()> {
+        let (epoll, mut event) = (self.poller.epoll(), EpollEvent::new(interest, source.encode()));
+        match (self.interest == NOTHING, interest == NOTHING) {
+            (true, true) => {}
+            (true, false) => epoll.add(&self.socket, event)?,
+            (false, true) => epoll.delete(&self.socket)?,
+            (false, false) => epoll.modify(&self.socket, &mut event)?,
+        }
+        self.interest = interest;
+        Ok(())
+    }
+
+    pub fn ignore(&mut self) {
+        let _ = self.watch(Source::Listener, NOTHING);
+    }
+
+    pub fn into_unwatched(mut self) -> Private<Socket> {
+        self.ignore();
+        self.socket
+    }
+
+    /// Dropping is not enough: until a child of `vfork` or `clone` has called `exec`, its copy keeps the socket
+    /// open, and in the set.
+    pub fn close(self) {
+        let _ = self.into_unwatched().shutdown(Shutdown::Write);
+    }
+}
+
+impl Deref for WatchedSocket {
+    type Target = Socket;
+
+    #[inline]
+    fn deref(&self) -> &Socket {
+        &self.socket
+    }
+}

@@ -1,0 +1,55 @@
+//! The sockets of peers whose messages go over verbs. Each stays open and silent: its end shows a death at once.
+
+use std::io;
+use std::time::Duration;
+
+use super::health::{Health, Liveness};
+use super::poller::WatchedSocket;
+use super::socket::{describe_loss, expect_silence};
+use crate::per_peer::{PeerId, PerPeer};
+
+pub struct Sentinels {
+    sockets: PerPeer<Option<(WatchedSocket, Liveness)>>,
+    health: Health,
+}
+
+impl Sentinels {
+    pub fn new(health: Health) -> Self {
+        Self { sockets: PerPeer::default(), health }
+    }
+
+    pub fn add(&mut self, peer: PeerId, socket: WatchedSocket) {
+        self.sockets.set(peer, Some((socket, Liveness::default())));
+    }
+
+    pub fn release(&mut self, peer: PeerId) {
+        if let Some((socket, _)) = self.sockets.take(peer) {
+            socket.close();
+        }
+    }
+
+    /// For a socket that has become readable. Says why its peer has gone, if it has.
+    pub fn read(&mut self, peer: PeerId) -> Option<Box<str>> {
+        let (socket, _) = self.sockets.get_mut(peer)?.as_mut()?;
+        let error = expect_silence(socket).err()?;
+        socket.ignore();
+        Some(describe_loss(&error))
+    }
+
+    /// Shows each peer whose host has stopped answering.
+    pub fn check_health(&mut self, now: Duration, mut show: impl FnMut(PeerId, Box<str>)) {
+        for peer in self.sockets.peers() {
+            if let Some((socket, liveness)) = &mut self.sockets[peer]
+                && self.health.is_silent(liveness, socket, false, now)
+            {
+                *liveness = Liveness::default();
+                socket.ignore();
+                show(peer, describe_loss(&io::ErrorKind::TimedOut.into()));
+            }
+        }
+    }
+
+    pub fn close_all(&mut self) {
+        self.sockets.peers().for_each(|peer| self.release(peer));
+    }
+}

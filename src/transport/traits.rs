@@ -1,0 +1,166 @@
+//! What the engine asks of a transport.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::card::Card;
+use crate::memory::{Lease, ReceiveBuffer, SendBuffer};
+pub use crate::per_peer::PeerId;
+use crate::stats::Stats;
+
+/// The most contiguous room that every transport can offer.
+pub const MAX_APPEND: usize = 8192 - 16;
+/// The length of a frame's header.
+pub const HEADER_LEN: usize = 24;
+
+/// Who is calling.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Caller {
+    Rank {
+        group: String,
+        rank: u32,
+    },
+    /// A process of another job, which wants the port with this tag.
+    Port {
+        tag: u32,
+    },
+}
+
+/// Names an incoming connection until it is admitted or dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallId(pub u32);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Answer {
+    /// The call is signalled again later if this peer still has a connection, or is placing the call that wins.
+    Admit(PeerId),
+    /// The caller is not known here yet.
+    Later,
+    Refuse,
+}
+
+/// Registered memory, as a device names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// Part of a user's buffer that a device may use, until it goes to [`RemoteMemory::unpin`].
+#[derive(Debug)]
+pub struct Region {
+    pub start: Remote,
+    pub len: usize,
+    pub lease: Lease,
+}
+
+#[derive(Debug)]
+pub enum Signal {
+    /// An incoming connection has presented the secret, and waits for [`Transport::answer`].
+    Call(CallId, Box<Caller>),
+    Opened(PeerId),
+    /// [`Transport::read`] may have something.
+    Readable(PeerId),
+    /// The peer's [`RemoteMemory::write_remote`] for this transfer has arrived whole.
+    Landed {
+        peer: PeerId,
+        transfer: u16,
+    },
+    /// Our [`RemoteMemory::write_remote`] with this id has finished with its region.
+    Written {
+        peer: PeerId,
+        id: u32,
+    },
+    /// The connection is gone, for this reason, and all that arrived on it has been read.
+    Lost(PeerId, Box<str>),
+    /// A call has found that its callee no longer listens. The peer stays unconnected until it is released.
+    Absent(PeerId, Box<str>),
+}
+
+pub type Signals = VecDeque<Signal>;
+
+impl Signal {
+    pub fn peer(&self) -> Option<PeerId> {
+        match *self {
+            Self::Call(..) => None,
+            Self::Opened(peer) | Self::Readable(peer) => Some(peer),
+            Self::Lost(peer, _) | Self::Absent(peer, _) => Some(peer),
+            Self::Landed { peer, .. } | Self::Written { peer, .. } => Some(peer),
+        }
+    }
+}
+
+/// How far a poll looks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Look {
+    /// Where traffic is expected, and everywhere only when the clock has ticked.
+    Quick,
+    Thorough,
+}
+
+/// What has become of a short frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Short {
+    Sent,
+    /// It is in the stream, and needs a flush.
+    Appended,
+    /// Nothing was done.
+    Refused,
+}
+
+/// One reliable, ordered byte stream to each peer.
+///
+/// No call blocks. A full queue is ordinary: the call does less, and the engine asks again after a poll.
+pub trait Transport: RemoteMemory {
+    fn dial(&mut self, peer: PeerId, card: Card, caller: Caller);
+    fn answer(&mut self, call: CallId, answer: Answer);
+    /// Ends a connection at once, with its signals and remote writes.
+    fn release(&mut self, peer: PeerId);
+
+    /// Looks for news, and turns it into signals. It leaves the inbox alone.
+    fn poll(&mut self, look: Look);
+    fn next_signal(&mut self) -> Option<Signal>;
+
+    /// Takes the stream's next bytes: any number into `direct`, which it returns, and what follows into the
+    /// inbox. `expected` more bytes are known to be on their way.
+    fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize) -> usize;
+    /// These bytes stay where they are until [`Self::clear_inbox`], even if their peer is released.
+    fn inbox(&self) -> &[u8];
+    fn clear_inbox(&mut self);
+
+    /// The largest message worth sending unasked. `None` until the connection is open.
+    fn eager_limit(&self, peer: PeerId) -> Option<usize>;
+    /// Does in one step what an append and a flush would, where that is quicker.
+    fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short;
+    /// Lengthens the stream by `least` to `most` bytes, which the caller fills in at once. `least` is from 1 to
+    /// [`MAX_APPEND`].
+    fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]>;
+    /// Adds some of `bytes` to the stream without a copy, and says how many. `None` means: copy them instead.
+    fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize>;
+    /// Says that more will follow before the next flush, so that a write need not end in a part-filled packet.
+    fn cork(&mut self, _peer: PeerId) {}
+    /// Sends what has been appended. False if some is left for another call.
+    fn flush(&mut self, peer: PeerId) -> bool;
+    /// The part of the stream that has been appended and has not left this process, in any unit that only grows.
+    fn output(&self, peer: PeerId) -> Range<u64>;
+    /// Like `flush`, but true only once a release would lose nothing.
+    fn drain(&mut self, peer: PeerId) -> bool;
+
+    /// A fast, fine clock in any unit.
+    fn ticks(&self) -> u64;
+    fn add_stats(&self, stats: &mut Stats);
+}
+
+/// Writes straight between the buffers of two processes. Where no region can be had, the bytes are streamed.
+pub trait RemoteMemory {
+    /// Opens the front of a buffer to a peer's writes.
+    fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region>;
+    /// Makes all of `data` ready for [`Self::write_remote`].
+    fn pin(&mut self, peer: PeerId, data: &SendBuffer) -> Option<Region>;
+    /// A write from the region must have ended, or its peer have been released.
+    fn unpin(&mut self, region: Region);
+    /// Ends in [`Signal::Written`] here, and [`Signal::Landed`] there.
+    fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16);
+}

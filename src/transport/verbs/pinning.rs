@@ -1,0 +1,118 @@
+//! Registers the user's buffers with a device, through the cache.
+
+use std::io;
+use std::sync::Arc;
+
+use super::sys::{self, Domain, Registration};
+use crate::config::Settings;
+use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
+use crate::report::Notices;
+use crate::stats::Stats;
+use crate::transport::traits::{Region, Remote};
+
+/// The most of one buffer that is exposed at a time.
+const MAX_REGION: usize = 64 << 20;
+/// Below this, a region's round trips cost more than copying.
+const MIN_REGION: usize = 64 << 10;
+
+pub const LOCKED_MEMORY_TOPIC: &str = "locked memory";
+
+pub struct Pinning {
+    cache: Cache<Registration>,
+    domain: Arc<Domain>,
+    max_region: usize,
+    /// `ulimit -l`, if it is below the setting.
+    tight_limit: Option<usize>,
+}
+
+impl Pinning {
+    /// `reserved` bytes of locked memory are kept for other uses than those that the domain has already.
+    pub fn new(domain: &Arc<Domain>, settings: &Settings, reserved: usize) -> Self {
+        let limit = locked_memory_limit();
+        let unlocked = limit.map_or(usize::MAX, |limit| limit.saturating_sub(domain.pinned().0 + reserved));
+        let max_bytes = settings.pin_limit.min(unlocked);
+        let watch =
+            if settings.cache_entries == 0 { Err("CACHE_ENTRIES is 0".into()) } else { cache_watch() };
+        let watch = watch.inspect_err(|why| log::info!("the registration cache is off: {why}")).ok();
+        Self {
+            cache: Cache::new(watch, max_bytes, settings.cache_entries),
+            domain: Arc::clone(domain),
+            max_region: MAX_REGION.min(max_bytes / 4),
+            tight_limit: limit.filter(|&limit| limit < settings.pin_limit),
+        }
+    }
+
+    pub fn expose(&mut self, buffer: &ReceiveBuffer, notices: &mut Notices) -> Option<Region> {
+        let address = buffer.address()?;
+        let region = if self.max_region < buffer.len().min(MIN_REGION) {
+            Err(Refusal::OverLimit)
+        } else {
+            self.register(address, buffer.len().min(self.max_region), Access::RemoteWrite)
+        };
+        region.inspect_err(|refusal| self.explain(refusal, buffer.len(), notices)).ok()
+    }
+
+    pub fn pin(&mut self, data: &SendBuffer, notices: &mut Notices) -> Option<Region> {
+        let address = data.address()?;
+        let region = match self.register(address, data.len(), Access::Local) {
+            Err(Refusal::Device(_)) => self.register(address, data.len(), Access::ReadOnly),
+            other => other,
+        };
+        region.inspect_err(|refusal| self.explain(refusal, data.len(), notices)).ok()
+    }
+
+    pub fn unpin(&mut self, region: Region) {
+        self.cache.release(region.lease);
+    }
+
+    fn register(&mut self, address: usize, len: usize, access: Access) -> Result<Region, Refusal> {
+        let register = |bytes, access| self.domain.register(bytes, access).map_err(|error| error.source);
+        let lease = self.cache.acquire(address..address + len, access, register)?;
+        let registration = self.cache.registration(lease);
+        let key =
+            if access == Access::RemoteWrite { registration.remote_key() } else { registration.local_key() };
+        Ok(Region { start: Remote { address: address as u64, key }, len, lease })
+    }
+
+    /// A buffer that cannot be registered is copied instead, which the user hears of if a limit is the cause.
+    fn explain(&self, refusal: &Refusal, len: usize, notices: &mut Notices) {
+        log::debug!("copying {len} bytes that cannot be registered: {refusal:?}");
+        let is_shortage =
+            !matches!(refusal, Refusal::Device(error) if error.kind() != io::ErrorKind::OutOfMemory);
+        if let Some(limit) = self.tight_limit.filter(|_| is_shortage) {
+            notices.once(LOCKED_MEMORY_TOPIC, || {
+                format!(
+                    "locked memory is limited to {} KiB, too little to pin {} KiB more, \
+                     so large messages are copied: raise ulimit -l",
+                    limit >> 10,
+                    len >> 10
+                )
+            });
+        }
+    }
+
+    /// Drops one idle registration. False if there is none.
+    pub fn evict(&mut self) -> bool {
+        self.cache.evict().is_some()
+    }
+
+    pub fn tick(&mut self) {
+        self.cache.apply_changes();
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        let ((hits, misses), (pinned, peak)) = (self.cache.hits_and_misses(), self.domain.pinned());
+        stats.cache_hits += hits;
+        stats.cache_misses += misses;
+        stats.pinned_bytes += pinned as u64;
+        stats.pinned_peak += peak as u64;
+    }
+}
+
+/// Starts the watch that the registration cache needs, or says why there can be none on this node.
+pub fn cache_watch() -> Result<Watch, String> {
+    if !sys::prepare_for_fork() {
+        return Err("this kernel does not say that pinned pages stay in place across fork".into());
+    }
+    Watch::start().map_err(|error| format!("userfaultfd cannot watch for unmaps here: {error}"))
+}

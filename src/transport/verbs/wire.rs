@@ -1,0 +1,250 @@
+//! One port as the link layer sees it: reliable queue pairs, on one completion queue and one shared receive queue.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use rdma_sys::ibv_sge;
+use rdma_sys::ibv_wc_status::{IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS};
+use rustc_hash::FxHashMap;
+
+use super::pools::{Pools, receive_slot};
+use super::queue_pair::{QueuePair, Request};
+use super::sys::{self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion};
+use crate::config::Settings;
+use crate::memory::{Access, BufferPool, SharedWords, Slot};
+use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
+use crate::transport::link::{Completion, Limits, Operation, Payload, Wire};
+use crate::transport::traits::{PeerId, Remote};
+
+const SEND_QUEUE_DEPTH: usize = 64;
+const SEND_BUDGET: usize = 4096;
+/// Ample for a stopped queue pair's last completions to appear.
+const STOP_GRACE: Duration = Duration::from_millis(50);
+
+/// The fields drop in this order: queue pairs first, then the memory that they could reach.
+pub struct ReliableWire {
+    stopped: VecDeque<Stopped>,
+    pools: Pools,
+    completions: Arc<CompletionQueue>,
+    domain: Arc<Domain>,
+    batch: Batch,
+    peers: FxHashMap<u32, PeerId>,
+    limits: Limits,
+    /// Requests of destroyed queue pairs that the link layer has yet to hear of.
+    closed_requests: usize,
+    /// Why the completion queue or the receive queue cannot be used.
+    failure: Option<String>,
+    name: String,
+}
+
+/// A closed channel. Destroyed at once, it would take with it the receive buffers that it was filling.
+struct Stopped {
+    _queue_pair: Option<QueuePair>,
+    outstanding: usize,
+    /// Set by the first tick after the stop.
+    until: Option<Duration>,
+}
+
+/// Each is registered alone, so that its key opens nothing else.
+pub struct RingMemory {
+    _registration: Registration,
+    mapping: SharedWords,
+}
+
+impl AsRef<[AtomicU64]> for RingMemory {
+    #[inline]
+    fn as_ref(&self) -> &[AtomicU64] {
+        self.mapping.words()
+    }
+}
+
+impl ReliableWire {
+    pub(super) fn new(domain: &Arc<Domain>, name: String, settings: &Settings) -> sys::Result<Self> {
+        let device = domain.context().attributes()?;
+        let entries = device.max_cqe as usize;
+        let depth = SEND_QUEUE_DEPTH.min(device.max_qp_wr as usize);
+        let mut receives = settings.receive_buffers.min(device.max_srq_wr as usize).min(entries / 2);
+        let (mut sends, mut budget) = (settings.send_buffers, SEND_BUDGET.min(entries - receives));
+        // Real cards pin their queues as well as the pools, so all shrink until they fit the limit together.
+        let (completions, pools, max_inline) = loop {
+            let made = CompletionQueue::new(domain, receives + budget).and_then(|completions| {
+                let pools = Pools::new(domain, sends, receives, settings.hugepage)?;
+                // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
+                let max_inline = QueuePair::max_inline(&completions, pools.queue(), depth, CELL_LEN)?;
+                Ok((completions, pools, max_inline))
+            });
+            match made {
+                Err(error) if error.is_out_of_memory() && sends + receives > 2 => {
+                    (sends, receives) = (sends.div_ceil(2), receives.div_ceil(2));
+                    budget = (budget / 2).max(depth).min(budget);
+                }
+                made => break made?,
+            }
+        };
+        Ok(Self {
+            stopped: VecDeque::new(),
+            pools,
+            completions,
+            domain: Arc::clone(domain),
+            batch: Batch::default(),
+            peers: FxHashMap::default(),
+            limits: Limits { depth, budget, max_inline },
+            closed_requests: 0,
+            failure: None,
+            name,
+        })
+    }
+
+    pub(super) fn create_channel(&mut self, peer: PeerId) -> sys::Result<QueuePair> {
+        let Limits { depth, max_inline, .. } = self.limits;
+        let queue_pair = QueuePair::new(&self.completions, self.pools.queue(), depth, max_inline)?;
+        self.peers.insert(queue_pair.number(), peer);
+        Ok(queue_pair)
+    }
+
+    pub(super) fn peer_of(&self, queue_pair: u32) -> Option<PeerId> {
+        self.peers.get(&queue_pair).copied()
+    }
+
+    pub(super) fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    pub(super) fn huge_bytes(&self) -> usize {
+        self.pools.buffers().huge_bytes()
+    }
+
+    /// Whether [`Self::destroy_stopped`] has work, before which every completion must be taken.
+    pub(super) fn tick(&mut self, now: Duration) -> bool {
+        for stopped in self.stopped.iter_mut().rev().take_while(|it| it.until.is_none()) {
+            stopped.until = Some(now + STOP_GRACE);
+        }
+        self.stopped.front().is_some_and(|it| it.until < Some(now))
+    }
+
+    pub(super) fn destroy_stopped(&mut self, now: Duration) {
+        let due = self.stopped.partition_point(|it| it.until.is_some_and(|until| until < now));
+        self.closed_requests += self.stopped.drain(..due).map(|it| it.outstanding).sum::<usize>();
+    }
+
+    /// `None` for a closed channel's.
+    #[inline]
+    fn interpret(&mut self, done: WorkCompletion) -> Option<Completion> {
+        let (peer, slot) = (self.peer_of(done.queue_pair), receive_slot(done.id));
+        if let (Some(peer), Some(slot), IBV_WC_SUCCESS, None) = (peer, slot, done.status, done.immediate) {
+            return Some(Completion::Received(peer, slot, done.len));
+        } else if let Some(slot) = slot {
+            self.pools.recycle(slot);
+        }
+        Some(match (done.status, done.immediate) {
+            (IBV_WC_SUCCESS, None) => Completion::Done(peer?, done.id as u32),
+            (IBV_WC_SUCCESS, Some(word)) if done.is_remote_write => Completion::WriteImmediate(peer?, word),
+            (IBV_WC_SUCCESS, Some(word)) => Completion::SendImmediate(peer?, word),
+            (status, _) => Completion::Failed(peer?, self.describe(status)),
+        })
+    }
+
+    #[cold]
+    fn describe(&self, status: u32) -> Box<str> {
+        let hint = if status == IBV_WC_RETRY_EXC_ERR { ": the peer or the path to it is down" } else { "" };
+        format!("{} reported \"{}\"{hint}", self.name, sys::describe_status(status)).into()
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &VerbsError) -> Option<Completion> {
+        let is_news = self.failure.replace(error.to_string()).is_none();
+        is_news.then(|| Completion::PortFailed(error.to_string().into()))
+    }
+}
+
+#[cold]
+fn cause(error: VerbsError) -> Box<str> {
+    error.to_string().into()
+}
+
+impl Wire for ReliableWire {
+    type Channel = QueuePair;
+    type RingMemory = RingMemory;
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    #[inline]
+    fn send_buffers(&mut self) -> &mut BufferPool<BUFFER_LEN> {
+        self.pools.buffers_mut()
+    }
+
+    fn post(&mut self, channel: &QueuePair, chain: &[(Operation, Payload)]) -> Result<(), Box<str>> {
+        let requests = chain.iter().map(|&(operation, payload)| {
+            let entry = match payload {
+                Payload::Empty => ibv_sge { addr: 0, length: 0, lkey: 0 },
+                Payload::Inline(slot, len) | Payload::Buffer(slot, len) => self.pools.entry(slot, len),
+                Payload::Pinned(from, len) => {
+                    ibv_sge { addr: from.address, length: len as u32, lkey: from.key }
+                }
+            };
+            Request { operation, entry, is_inline: matches!(payload, Payload::Inline(..)) }
+        });
+        // SAFETY: inline bytes lie in the pool.
+        unsafe { channel.post(requests) }.map_err(cause)
+    }
+
+    #[inline(always)]
+    fn post_inline(
+        &mut self,
+        channel: &QueuePair,
+        operation: Operation,
+        bytes: &[u8],
+    ) -> Result<(), Box<str>> {
+        channel.post_inline(operation, bytes).map_err(cause)
+    }
+
+    #[inline]
+    fn next_completion(&mut self) -> Option<Completion> {
+        if let Err(error) = self.pools.repost() {
+            return self.fail(&error);
+        }
+        loop {
+            match self.batch.next(&self.completions) {
+                Ok(Some(done)) => match self.interpret(done) {
+                    None => {}
+                    completion => return completion,
+                },
+                Ok(None) if self.closed_requests > 0 => {
+                    return Some(Completion::Closed(std::mem::take(&mut self.closed_requests)));
+                }
+                Ok(None) => return None,
+                Err(error) => return self.fail(&error),
+            }
+        }
+    }
+
+    #[inline]
+    fn received(&self, slot: Slot) -> &[u8] {
+        self.pools.buffers().bytes(slot)
+    }
+
+    #[inline]
+    fn recycle(&mut self, slot: Slot) {
+        self.pools.recycle(slot);
+    }
+
+    fn open_ring(&mut self, words: usize) -> Option<(RingMemory, Remote)> {
+        let mapping = SharedWords::new(words).ok()?;
+        let bytes = mapping.words().as_ptr_range();
+        let bytes = bytes.start.expose_provenance()..bytes.end.addr();
+        let registration = self.domain.register(bytes.clone(), Access::RemoteWrite).ok()?;
+        let start = Remote { address: bytes.start as u64, key: registration.remote_key() };
+        Some((RingMemory { _registration: registration, mapping }, start))
+    }
+
+    fn close(&mut self, channel: QueuePair, outstanding: usize) {
+        self.peers.remove(&channel.number());
+        // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
+        let queue_pair = channel.stop().is_ok().then_some(channel);
+        self.stopped.push_back(Stopped { _queue_pair: queue_pair, outstanding, until: None });
+    }
+}
