@@ -1,6 +1,7 @@
 """The installed MPICH as build systems see it, and what the commands that make it refuse."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -101,17 +102,27 @@ def test_graft_refuses_a_tree_that_it_cannot_serve(refusal, tmp_path, version):
     assert f"MPICH {version}" in refusal("graft", bare_release(tmp_path / "mpich", version))
 
 
+def releases_of(patch):
+    named = re.search(r"^Releases:(.*)", patch.read_text(), re.MULTILINE)
+    return named[1].split() if named else ["4.0", "4.1", "4.2", "4.3", "5.0"]
+
+
+# The tree has only what the patches for its release expect, so graft must also pass over the others.
 @mark.parametrize("misfit", PATCHES, ids=lambda patch: patch.stem)
 def test_graft_puts_no_hunk_where_the_code_differs(refusal, tmp_path, misfit):
-    tree = bare_release(tmp_path / "mpich", "4.0.2")
+    version = releases_of(misfit)[-1]
+    tree = bare_release(tmp_path / "mpich", version)
     for patch in PATCHES:
+        if not any(f"{version}.".startswith(f"{release}.") for release in releases_of(patch)):
+            continue
         for part in patch.read_text().split("\n--- a/")[1:]:
             name, _, *hunks = part.splitlines()
             lines = [line[1:] for line in hunks if line[0] in " -"]
             if patch == misfit:
                 lines[-1] += " /* changed */"
             (tree / name).parent.mkdir(parents=True, exist_ok=True)
-            (tree / name).write_text("other;\n" * 1000 + "\n".join(lines) + "\nother;\n")
+            with (tree / name).open("a") as source:
+                source.write("other;\n" * 1000 + "\n".join(lines) + "\nother;\n")
     assert f"{misfit.name} does not fit" in refusal("graft", tree)
 
 
