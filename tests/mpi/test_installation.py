@@ -107,6 +107,17 @@ def releases_of(patch):
     return named[1].split() if named else ["4.0", "4.1", "4.2", "4.3", "5.0"]
 
 
+def text_before(hunks):
+    """The lines that a file's hunks expect, each hunk at its own line."""
+    lines = []
+    for line in hunks:
+        if line[0] == "@":
+            lines += ["other;"] * (int(re.match(r"@@ -(\d+)", line)[1]) - 1 - len(lines))
+        elif line[0] in " -":
+            lines.append(line[1:])
+    return lines
+
+
 # The tree has only what the patches for its release expect, so graft must also pass over the others.
 @mark.parametrize("misfit", PATCHES, ids=lambda patch: patch.stem)
 def test_graft_puts_no_hunk_where_the_code_differs(refusal, tmp_path, misfit):
@@ -117,12 +128,12 @@ def test_graft_puts_no_hunk_where_the_code_differs(refusal, tmp_path, misfit):
             continue
         for part in patch.read_text().split("\n--- a/")[1:]:
             name, _, *hunks = part.splitlines()
-            lines = [line[1:] for line in hunks if line[0] in " -"]
+            lines = text_before(hunks)
             if patch == misfit:
                 lines[-1] += " /* changed */"
             (tree / name).parent.mkdir(parents=True, exist_ok=True)
             with (tree / name).open("a") as source:
-                source.write("other;\n" * 1000 + "\n".join(lines) + "\nother;\n")
+                source.write("other;\n" + "\n".join(lines) + "\nother;\n")
     assert f"{misfit.name} does not fit" in refusal("graft", tree)
 
 
