@@ -11,12 +11,15 @@
 /* Strided messages are blocks with equal gaps between them. */
 enum { BLOCK = 256, STRIDE = 2 * BLOCK };
 enum { SMALL_WINDOW = 64, LARGE_WINDOW = 8, LARGEST_SMALL_MESSAGE = 8192 };
+enum { HALO_FACES = 6 };
 
 /* Which buffers a case needs, and so what the number after its name means. */
 enum shape {
     ONE_MESSAGE,    /* bytes */
     WINDOW,         /* bytes in each message of a window */
     STRIDED_WINDOW, /* the same, gaps apart */
+    BURST,          /* as for a window; only a small part of the case's time is its result */
+    HALO,           /* bytes in the message for each face */
     QUEUE,          /* how many messages of 8 bytes */
     PEERS,          /* how many peers, each sent 8 bytes */
 };

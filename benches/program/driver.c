@@ -113,6 +113,8 @@ static struct load plan_load(enum shape shape, long number)
     int window = number <= LARGEST_SMALL_MESSAGE ? SMALL_WINDOW : LARGE_WINDOW;
     switch (shape) {
     case ONE_MESSAGE: return (struct load) {.size = number, .extent = number, .count = 1};
+    case HALO: return (struct load) {.size = number, .extent = number, .count = HALO_FACES};
+    case BURST:
     case WINDOW: return (struct load) {.size = number, .extent = number, .count = window};
     case STRIDED_WINDOW: return (struct load) {.size = number, .extent = number / BLOCK * STRIDE, .count = window};
     default: return (struct load) {.size = 8, .extent = 8, .count = number};
@@ -134,11 +136,13 @@ static struct timing time_batches(const struct bench_case *kind, struct load *lo
     struct timing timing;
     long iterations = world_follow_rank_0(fixed_iterations ? fixed_iterations : 1);
     for (bool first = true; iterations; first = false) {
+        double start = now();
         timing = kind->run(load, iterations);
+        double spent = kind->shape == BURST ? now() - start : timing.seconds;
         /* The peers of an idle poll must be told its length beforehand, so it has a single batch. */
         if (fixed_iterations || kind->shape == PEERS)
             break;
-        iterations = world_follow_rank_0(next_iterations(iterations, timing.seconds, first));
+        iterations = world_follow_rank_0(next_iterations(iterations, spent, first));
     }
     return timing;
 }

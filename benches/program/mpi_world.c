@@ -131,6 +131,99 @@ static struct timing strided(struct load *load, long iterations)
     return timing;
 }
 
+static void receive_one_by_one(const struct load *load, int peer)
+{
+    for (int i = 0; i < load->count; i++)
+        MPI_Recv(incoming(load, i), load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static struct timing blocking(struct load *load, long iterations)
+{
+    int peer = only_peer();
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load))
+        if (rank == 0) {
+            before_sending(load);
+            for (int k = 0; k < load->count; k++)
+                MPI_Send(outgoing(load, k), load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD);
+            await_signal(peer);
+        } else {
+            receive_one_by_one(load, peer);
+            after_receiving(load, peer);
+            signal_to(peer);
+        }
+    return (struct timing) {now() - start, iterations * load->count};
+}
+
+static struct timing halo(struct load *load, long iterations)
+{
+    int peer = only_peer();
+    double start = start_together();
+    for (long i = 0; i < iterations; i++, next_payload(load)) {
+        MPI_Request requests[2 * HALO_FACES], *request = requests;
+        before_sending(load);
+        for (int face = 0; face < HALO_FACES; face++)
+            MPI_Irecv(incoming(load, face), load->size, MPI_BYTE, peer, TAG_DATA + face, MPI_COMM_WORLD, request++);
+        for (int face = 0; face < HALO_FACES; face++)
+            MPI_Isend(outgoing(load, face), load->size, MPI_BYTE, peer, TAG_DATA + face, MPI_COMM_WORLD, request++);
+        wait_all(2 * HALO_FACES, requests);
+        after_receiving(load, peer);
+    }
+    return (struct timing) {now() - start, iterations};
+}
+
+/* A message that waits for its sender's next call to MPI is this late. */
+static const double COMPUTING = 0.01;
+
+/* Sends a burst to rank 0, computes, and only then says when the last send began. */
+static void send_burst_and_compute(const struct load *load, bool blocks)
+{
+    MPI_Request requests[SMALL_WINDOW];
+    double last_began = 0;
+    before_sending(load);
+    await_signal(0);
+    for (int i = 0; i < load->count; i++) {
+        if (i == load->count - 1)
+            last_began = now();
+        if (blocks)
+            MPI_Send(outgoing(load, i), load->size, MPI_BYTE, 0, TAG_DATA, MPI_COMM_WORLD);
+        else
+            MPI_Isend(outgoing(load, i), load->size, MPI_BYTE, 0, TAG_DATA, MPI_COMM_WORLD, &requests[i]);
+    }
+    for (double start = now(); now() - start < COMPUTING;) {
+    }
+    if (!blocks)
+        wait_all(load->count, requests);
+    MPI_Send(&last_began, 1, MPI_DOUBLE, 0, TAG_SIGNAL, MPI_COMM_WORLD);
+}
+
+/* Returns the last message's delay. Both ranks are on one machine, and so read one clock. */
+static double receive_burst(const struct load *load)
+{
+    signal_to(1);
+    receive_one_by_one(load, 1);
+    double last_began, arrived = now();
+    MPI_Recv(&last_began, 1, MPI_DOUBLE, 1, TAG_SIGNAL, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    after_receiving(load, 1);
+    return arrived - last_began;
+}
+
+static struct timing bursts(struct load *load, long iterations, bool blocks)
+{
+    int peer = only_peer();
+    struct timing timing = {.operations = iterations};
+    for (long i = 0; i < iterations; i++, next_payload(load))
+        if (peer == 1)
+            timing.seconds += receive_burst(load);
+        else
+            send_burst_and_compute(load, blocks);
+    return timing;
+}
+
+static struct timing last_send(struct load *load, long iterations) { return bursts(load, iterations, true); }
+
+static struct timing last_isend(struct load *load, long iterations) { return bursts(load, iterations, false); }
+
 static void receive_queue(const struct load *load, MPI_Request *requests, bool posted_first)
 {
     if (!posted_first) {
@@ -292,6 +385,10 @@ const struct bench_case CASES[] = {
     {"exchange", "such windows in both directions at once", WINDOW, exchange},
     {"fresh", "like stream, but every window has newly mapped buffers", WINDOW, fresh},
     {"strided", "like stream, in blocks of 256 bytes that lie 512 apart at both ends", STRIDED_WINDOW, strided},
+    {"blocking", "like stream, with MPI_Send and MPI_Recv", WINDOW, blocking},
+    {"halo", "six messages of NUMBER bytes go each way at once; all twelve are an operation", HALO, halo},
+    {"last-send", "the delay of a window's last MPI_Send, when the sender then computes for 10 ms", BURST, last_send},
+    {"last-isend", "the same for MPI_Isend, which is waited for after computing", BURST, last_isend},
     {"posted", "NUMBER receives are posted, and then matched in reverse order", QUEUE, posted},
     {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
     {"put", "MPI_Put of NUMBER bytes, and MPI_Win_flush", ONE_MESSAGE, put},

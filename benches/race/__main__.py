@@ -23,19 +23,27 @@ BENCHES = Path(__file__).resolve().parents[1]
 SAMPLE_PREFIX = "sample "
 
 
-def counted_contenders(options: Namespace) -> list[Contender]:
+def counted_contenders(options: Namespace) -> dict[str, list[Contender]]:
+    """For each transport that has any. Only ferry runs on the stand-in for libibverbs."""
     options.contenders = options.contenders or [FERRY, "nemesis"]
-    contenders = chosen_contenders(options, "tcp")
-    if any(it.library not in ("ferry", "mpich5") for it in contenders):
+    if any(it.library not in ("ferry", "mpich5") for it in chosen_contenders(options, "tcp")):
         raise RaceError("instructions are counted only for builds of MPICH")
-    return contenders
+    entrants = {
+        transport: [it for it in chosen_contenders(options, transport) if transport == "tcp" or it.is_ferry]
+        for transport in options.transports
+    }
+    if not any(entrants.values()):
+        raise RaceError("over verbs, instructions are counted only for ferry")
+    return {transport: contenders for transport, contenders in entrants.items() if contenders}
 
 
 def needs(options: Namespace) -> set[str]:
     if options.report:
         return {"gnuplot"}
     if options.instructions:
-        return {"valgrind", *(it.library for it in counted_contenders(options))}
+        entrants = counted_contenders(options)
+        libraries = {it.library for contenders in entrants.values() for it in contenders}
+        return {"valgrind", *libraries} | ({"null-verbs"} if "verbs" in entrants else set())
     plans = [plan_for(options, transport) for transport in options.transports]
     libraries = {contender.library for plan in plans for contender in plan.contenders}
     return libraries if options.smoke else libraries | {"gnuplot"}
@@ -103,7 +111,8 @@ def main(options: Namespace) -> None:
         return
     folder = options.output or output_folder()
     if options.instructions:
-        instructions.count(installed(counted_contenders(options), options), folder / "instructions.json")
+        entrants = {wire: installed(them, options) for wire, them in counted_contenders(options).items()}
+        instructions.count(entrants, folder, options.keep_profiles)
         return
     for transport in options.transports:
         plan = plan_for(options, transport)

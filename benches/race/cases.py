@@ -7,7 +7,7 @@ from . import RaceError
 
 KIB, MIB = 1 << 10, 1 << 20
 DEPTHS = (1_000, 16_384, 100_000)
-SHARED_MEMORY = "shm-"
+SHARED_MEMORY, PAIR = "shm-", "pair-"
 
 TITLES = {
     "pingpong": "{size} latency",
@@ -19,6 +19,11 @@ TITLES = {
     "unexpected": "{number:,} unexpected messages",
     "put": "{size} put and flush",
     "allreduce": "{size} allreduce, 8 ranks on 2 cores",
+    "pair-allreduce": "{size} allreduce, 2 ranks",
+    "halo": "{size} halo exchange, six each way",
+    "blocking": "{size} {flow}, blocking sends",
+    "last-send": "{size} delay of a burst's last MPI_Send",
+    "last-isend": "{size} delay of a burst's last MPI_Isend",
     "idle": "idle poll, {number} peers",
     "shm-pingpong": "{size} latency, shared memory",
     "shm-stream": "{size} {flow}, shared memory",
@@ -49,8 +54,8 @@ class Case:
 
     @property
     def argument(self) -> str:
-        """The program's name for it. The program does not know where its ranks are."""
-        return str(self).removeprefix(SHARED_MEMORY)
+        """The program's name for it. The program does not know where its ranks are, or how many."""
+        return str(self).removeprefix(SHARED_MEMORY).removeprefix(PAIR)
 
     @property
     def in_shared_memory(self) -> bool:
@@ -110,7 +115,7 @@ def queues(*depths: int) -> str:
 def on_the_wire(transport: str, cases: str) -> Programme:
     if transport == "tcp":
         return against(None, cases)
-    # perftest starts afresh for every case, so the guest has time only for the two with a target.
+    # perftest starts afresh for every case, so the guest has time only for one latency and one bandwidth.
     return merged(against(["ucx"], cases), against(None, "pingpong:8 stream:1m"))
 
 
@@ -123,6 +128,9 @@ def sweep(transport: str) -> Programme:
 def named_sets(transport: str) -> dict[str, Programme]:
     speed = on_the_wire(transport, "pingpong:8 pingpong:4k stream:8 stream:64k stream:1m strided:1m")
     extras = against(None, "exchange:8 exchange:1m fresh:64k fresh:1m put:8")
+    applications = against(
+        None, "pair-allreduce:8 pair-allreduce:1m halo:2k halo:128k blocking:8 last-send:8 last-isend:8"
+    )
     shared_memory = against(["nemesis"], "shm-pingpong:8 shm-stream:8")
     idle = against([], "idle:2 idle:200" if transport == "tcp" else "idle:2 idle:16")
     targets = speed
@@ -138,15 +146,17 @@ def named_sets(transport: str) -> dict[str, Programme]:
         "targets": targets,
         "speed": speed,
         "extras": extras,
+        "applications": applications,
         "depths": against(None, queues(*DEPTHS)),
         "idle": idle,
         "shared-memory": shared_memory,
-        "all": merged(targets, extras, idle),
+        "all": merged(targets, extras, applications, idle),
         "sweep": sweep(transport),
         "smoke": against(
             [],
             "pingpong:8 pingpong:4k stream:8 stream:288k exchange:8 exchange:64k fresh:64k strided:288k "
-            f"{queues(1_000)} put:8 allreduce:8 idle:2 shm-pingpong:8",
+            f"{queues(1_000)} put:8 allreduce:8 idle:2 shm-pingpong:8 "
+            "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8",
         ),
     }
 

@@ -61,9 +61,11 @@ class Contender:
             return inherited | self.variables | {"MPIR_CVAR_NOLOCAL": "1"}
         return inherited | self.variables | {"OMPI_MCA_btl": "vader,self"}
 
-    def command(self, ranks: int, arguments: list[str], wrapper: tuple[str, ...] = ()) -> list[str]:
+    def command(self, ranks: int, arguments: list[str]) -> list[str]:
+        return self.launcher(ranks, [str(output_folder() / "bin" / self.library), *arguments])
+
+    def launcher(self, ranks: int, program: list[str]) -> list[str]:
         """Half of the ranks go on each of two cores. taskset binds them, so that all are bound alike."""
-        program = [*wrapper, str(output_folder() / "bin" / self.library), *arguments]
         first, second = two_cores()
         if self.library == "socket":
             return ["taskset", "--cpu-list", f"{first},{second}", *program]

@@ -1,59 +1,104 @@
-"""Counts user-space instructions in MPI_Isend and MPI_Irecv with callgrind. Unlike times, counts repeat."""
+"""Counts the user-space instructions that an 8-byte message takes. Unlike times, counts repeat."""
 
 import json
-import re
+import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from . import process
+from . import RaceError, callgrind, process
+from .callgrind import Block
 from .cases import Case
-from .contenders import FERRY, Contender
+from .contenders import FERRY, Contender, output_folder
 from .report import print_table
 from .rounds import check_ferry_log
 from .targets import MOST_INSTRUCTIONS
 
-CASE = Case("stream", 8)
-WINDOW, WARM_UP_WINDOWS, COUNTED_WINDOWS = 64, 20, 200
-# In this case rank 0 calls only the first, and rank 1 only the second.
-CALLS = ["MPI_Isend", "MPI_Irecv"]
+PLACEMENT = Case("pingpong", 8)
+WIRES = {"tcp": "TCP", "verbs": "verbs, on a wire that does nothing"}
 
 
-def totals(contender: Contender, windows: int) -> list[int]:
+@dataclass(frozen=True)
+class Figure:
+    """What one rank spends on each message of a pattern."""
+
+    pattern: str
+    rank: int
+    calls: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.calls)
+
+
+FIGURES = [
+    Figure("window", 0, ("MPI_Isend",)),
+    Figure("window", 1, ("MPI_Irecv",)),
+    Figure("pingpong", 0, ("MPI_Send", "MPI_Recv")),
+]
+
+
+def run_counted(contender: Contender, transport: str, folder: Path) -> None:
+    programs = output_folder() / "bin"
+    wrapper = ["env", f"COUNTED_TURNS={folder}/turns"]
+    if transport == "verbs":
+        wrapper += [f"LD_PRELOAD={programs}/null_verbs.so", f"NULL_VERBS_FABRIC={folder}/fabric"]
+    wrapper += callgrind.wrapper([call for figure in FIGURES for call in figure.calls], folder)
+    command = contender.launcher(2, [*wrapper, f"{programs}/{contender.library}-counted"])
+    outcome = process.run(command, 300, contender.environment(PLACEMENT))
+    if outcome.status != 0:
+        raise outcome.error(f"{contender.name} failed under callgrind")
+    if contender.is_ferry:
+        check_ferry_log(outcome, transport)
+
+
+def cheapest(blocks: list[Block], what: str) -> Block:
+    """A rank that loses its core can only spend more: its burst breaks up, or a packet comes late."""
+    best = min(blocks, key=lambda block: block.instructions, default=None)
+    if best is None or best.instructions == 0:
+        raise RaceError(f"callgrind saw no call to {what}")
+    if sum(block.instructions == best.instructions for block in blocks) < 2:
+        print(f"Only one of {len(blocks)} blocks had the count for {what}: it may vary.", file=sys.stderr)
+    return best
+
+
+def per_message(contender: Contender, transport: str, profiles: Path | None) -> dict[str, float]:
+    counts = {}
     with tempfile.TemporaryDirectory() as folder:
-        callgrind = (
-            "valgrind",
-            "--tool=callgrind",
-            f"--callgrind-out-file={folder}/%q{{PMI_RANK}}",
-            *(f"--toggle-collect=*{call}" for call in CALLS),
-        )
-        command = contender.command(2, [f"--iterations={windows}", CASE.argument], callgrind)
-        outcome = process.run(command, 300, contender.environment(CASE))
-        if outcome.status != 0:
-            raise outcome.error(f"{contender.name} failed under callgrind")
-        if contender.is_ferry:
-            check_ferry_log(outcome, "tcp")
-        profiles = [Path(folder, str(rank)).read_text() for rank in range(len(CALLS))]
-    found = [re.search(r"^summary: ([1-9][0-9]*)", profile, re.MULTILINE) for profile in profiles]
-    if None in found:
-        raise outcome.error(f"callgrind saw no call to {' or '.join(CALLS)} in {contender.name}")
-    return [int(match[1]) for match in found if match]
+        run_counted(contender, transport, Path(folder))
+        for figure in FIGURES:
+            blocks = callgrind.blocks(Path(folder), figure.rank, figure.pattern)
+            block = cheapest(blocks, f"{figure.name} in {contender.name} over {transport}")
+            counts[figure.name] = block.instructions / block.messages
+            if profiles:
+                name = f"{contender.name}-{transport}-{figure.name}.callgrind".replace("/", "_")
+                block.save(profiles / name)
+                print(f"Saved {profiles / name}, of {block.messages} messages")
+    return counts
 
 
-def per_call(contender: Contender) -> dict[str, float]:
-    """The difference between a long run and a short one leaves out connecting and the growth of pools."""
-    short, long = totals(contender, WARM_UP_WINDOWS), totals(contender, WARM_UP_WINDOWS + COUNTED_WINDOWS)
-    return {call: (long[rank] - short[rank]) / (COUNTED_WINDOWS * WINDOW) for rank, call in enumerate(CALLS)}
-
-
-def count(contenders: list[Contender], path: Path) -> None:
-    counts = {contender.name: per_call(contender) for contender in contenders}
+def print_counts(transport: str, counts: dict[str, dict[str, float]]) -> None:
     rows = []
-    for call, most in MOST_INSTRUCTIONS.items():
+    for name, most in MOST_INSTRUCTIONS[transport].items():
         verdict = (
-            "not measured" if FERRY not in counts else "met" if counts[FERRY][call] <= most else "MISSED"
+            "not measured" if FERRY not in counts else "met" if counts[FERRY][name] <= most else "MISSED"
         )
-        rows.append([call, *(f"{it[call]:,.0f}" for it in counts.values()), str(most), verdict])
-    print(f"\nInstructions for each 8-byte call over TCP, in windows of {WINDOW}")
+        rows.append([name, *(f"{it[name]:,.1f}" for it in counts.values()), f"{most:,}", verdict])
+    print(f"\nInstructions for each 8-byte message over {WIRES[transport]}")
     print_table(["Call", *counts, "At most", "Verdict"], rows)
-    path.write_text(json.dumps(counts, indent=1) + "\n")
+
+
+def count(entrants: dict[str, list[Contender]], folder: Path, keeps_profiles: bool) -> None:
+    """Takes the contenders for each transport."""
+    saved: dict[str, dict[str, float]] = {}
+    for transport, contenders in entrants.items():
+        counts = {
+            it.name: per_message(it, transport, folder if keeps_profiles else None) for it in contenders
+        }
+        print_counts(transport, counts)
+        suffix = "" if transport == "tcp" else f" over {transport}"
+        for contender, figures in counts.items():
+            saved.setdefault(contender, {}).update({name + suffix: it for name, it in figures.items()})
+    path = folder / "instructions.json"
+    path.write_text(json.dumps(saved, indent=1) + "\n")
     print(f"Saved {path}")

@@ -29,14 +29,16 @@ sets of cases:
   targets         speed; over TCP also deep queues, allreduce and shared-memory
   speed           latency, message rate and bandwidth, contiguous and strided
   extras          both ways, fresh buffers, put with flush
+  applications    allreduce on 2 ranks, halo exchanges, blocking sends, the delay of a burst's last message
   depths          queues of 1,000, 16,384 and 100,000 messages
   idle            MPI_Iprobe with 2 and with 200 connected peers (over verbs, 16)
   shared-memory   traffic that bypasses the netmod, with ferry and with nemesis selected
-  all             targets, extras and idle
+  all             targets, extras, applications and idle
   sweep           latency and bandwidth against size, drawn as SVG
 
 single cases, as in stream:64k:
   pingpong, stream, exchange, fresh, strided, put, allreduce, shm-pingpong, shm-stream :BYTES
+  pair-allreduce, halo, blocking, last-send, last-isend :BYTES
   posted, unexpected :MESSAGES
   idle :PEERS
 
@@ -110,12 +112,17 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     add("--verify", action="store_true", help="check every payload; the figures then mean little")
     add("--output", type=Path, metavar="DIR", help="where results and plots go")
+    add(
+        "--keep-profiles",
+        action="store_true",
+        help="with --instructions, save the profile behind each count, for callgrind_annotate",
+    )
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--smoke", action="store_true", help="only check that each kind of case runs on ferry, verified")
     mode(
         "--instructions",
         action="store_true",
-        help="only count instructions in MPI_Isend and MPI_Irecv over TCP",
+        help="only count the instructions of an 8-byte message; verbs then runs here, on a stand-in",
     )
     mode("--report", type=Path, metavar="FILE", help="only print and draw saved results")
     # ci/bench asks what to build; the host asks the guest for samples.
@@ -123,8 +130,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--in-guest", action="store_true", help=argparse.SUPPRESS)
 
     options = parser.parse_intermixed_args(arguments)
-    if options.instructions and options.transport == "verbs":
-        parser.error("instructions are counted over TCP only")
+    if options.keep_profiles and not options.instructions:
+        parser.error("--keep-profiles needs --instructions")
     if options.in_guest:
         options.transport = "verbs"
     options.transports = [options.transport] if options.transport else ["tcp", "verbs"]

@@ -9,7 +9,10 @@ from .results import Results
 # "The same cost" cannot be exact. A deep queue outgrows the processor's caches, so it has more room.
 SAME, FLAT = 1 / 1.1, 1 / 1.5
 
-MOST_INSTRUCTIONS = {"MPI_Isend": 450, "MPI_Irecv": 420}
+MOST_INSTRUCTIONS = {
+    "tcp": {"MPI_Isend": 350, "MPI_Irecv": 330, "MPI_Send+MPI_Recv": 1600},
+    "verbs": {"MPI_Isend": 350, "MPI_Irecv": 330, "MPI_Send+MPI_Recv": 1300},
+}
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,17 @@ TARGETS = {
         target("posted:100000", [FERRY], FLAT, "posted:1000"),
         target("unexpected:100000", [FERRY], FLAT, "unexpected:1000"),
         target("allreduce:8", ["nemesis"], 10),
+        target("pair-allreduce:8", PEERS["tcp"], 1.12),
+        target("pair-allreduce:1m", PEERS["tcp"], 1),
+        target("halo:2k", PEERS["tcp"], 1.31),
+        target("halo:128k", PEERS["tcp"], 1),
         target("idle:200", [FERRY], SAME, "idle:2"),
         target("shm-pingpong:8", ["nemesis"], 1),
         target("shm-stream:8", ["nemesis"], 1),
     ],
     "verbs": [
-        target("pingpong:8", PEERS["verbs"], 1.5),
-        target("pingpong:8", [FLOOR], 1 / 1.5),
-        target("pingpong:4k", PEERS["verbs"], 1.2),
+        target("pingpong:8", PEERS["verbs"], 1),
+        target("pingpong:4k", PEERS["verbs"], 1),
         target("stream:8", PEERS["verbs"], 3),
         target("stream:64k", PEERS["verbs"], 1),
         target("stream:1m", PEERS["verbs"], 1),

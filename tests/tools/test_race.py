@@ -1,4 +1,7 @@
-"""The arithmetic behind the verdicts, on made-up samples. Run: python3 -m unittest discover -s benches"""
+"""The arithmetic behind the verdicts, on made-up samples.
+
+Run with: PYTHONPATH=benches python3 -m unittest discover -s tests/tools
+"""
 
 import tempfile
 import unittest
@@ -93,3 +96,8 @@ class Plans(unittest.TestCase):
             return {case.argument.partition(":")[0] for case in named_sets("tcp")[name]}
 
         self.assertEqual(kinds("smoke"), kinds("all"))
+
+    def test_the_allreduce_of_a_pair_is_the_same_program_on_two_ranks(self):
+        pair, crowd = Case.parse("pair-allreduce:8"), Case.parse("allreduce:8")
+        self.assertEqual((pair.ranks, crowd.ranks), (2, 8))
+        self.assertEqual(pair.argument, crowd.argument)
