@@ -5,6 +5,7 @@
 
 #include "ferry_mpit.h"
 #include "ferry_progress.h"
+#include "ferry_steps.h"
 
 static const char *own_card;
 

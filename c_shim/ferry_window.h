@@ -99,7 +99,7 @@ static bool is_finished(MPIR_Win * window, MPIDI_RMA_Target_t * target)
 static void drop_lock_requests(MPIR_Win * window, MPIDI_VC_t * lost)
 {
     MPIDI_RMA_Target_lock_entry_t *entry, *next;
-    DL_FOREACH_SAFE(window->target_lock_queue_head, entry, next)
+    DL_FOREACH_SAFE((MPIDI_RMA_Target_lock_entry_t *) window->target_lock_queue_head, entry, next)
         if (entry->vc == lost) {
             DL_DELETE(window->target_lock_queue_head, entry);
             MPIDI_CH3I_Win_target_lock_entry_free(window, entry);

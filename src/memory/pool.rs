@@ -47,7 +47,7 @@ impl<const SIZE: usize> BufferPool<SIZE> {
     }
 
     /// How many there are to take and give back.
-    pub fn count(&self) -> usize {
+    pub fn shared(&self) -> usize {
         self.shared
     }
 

@@ -94,8 +94,8 @@ impl<T: Halt> Lock<T> {
     /// `None` if there is no value, or work has panicked, now or before.
     #[inline(always)]
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        // SAFETY: either test succeeds only by taking hold.
         if self.try_hold(FREE, HELD).is_ok() || self.wait_to_hold() {
+            // SAFETY: either test succeeds only by taking hold.
             unsafe { self.run_held(work) }
         } else {
             None

@@ -190,11 +190,10 @@ impl Transport for Adapter {
             let (end, signals) = (&mut fabric.ends[index], &mut fabric.signals[self.rank]);
             match (end.phase, end.peer) {
                 // As the socket beside a link shows it.
-                (Phase::Open, Some(peer)) if end.is_verbs => {
-                    if is_dry {
-                        self.links.hang_up(peer, "the other end has gone".into(), signals);
-                    }
+                (Phase::Open, Some(peer)) if end.is_verbs && is_dry => {
+                    self.links.hang_up(peer, "the other end has gone".into(), signals);
                 }
+                (Phase::Open, _) if end.is_verbs => {}
                 (Phase::Calling | Phase::Admitted | Phase::Open, Some(peer)) if is_dry => {
                     end.phase = Phase::Lost;
                     signals.push_back(Signal::Lost(peer, "the other end has gone".into()));

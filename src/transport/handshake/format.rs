@@ -91,7 +91,7 @@ impl Reader {
         self.0.extend_from_slice(bytes);
         match self.wanted() {
             0 => decode(&std::mem::take(&mut self.0)[2..]).map(Some),
-            ..=MAX_MESSAGE_LEN => Ok(None),
+            1..=MAX_MESSAGE_LEN => Ok(None),
             _ => Err(malformed()),
         }
     }

@@ -240,7 +240,7 @@ impl<W: Wire> Links<W> {
 
     #[inline]
     pub fn poll(&mut self, signals: &mut Signals) {
-        if self.count == 0 {
+        if self.count == 0 && self.outstanding() == 0 {
             return;
         }
         self.ring_quota = QUOTA;

@@ -112,7 +112,7 @@ impl Sender {
         self.seal();
         let (has_credit, pool) = (self.credit.is_available(), shared.wire.send_buffers());
         // The last quarter is for peers that hold none, so that a few that do not read cannot stop the rest.
-        let reserved = if self.buffers_held > 0 { pool.count() / 4 } else { 0 };
+        let reserved = if self.buffers_held > 0 { pool.shared() / 4 } else { 0 };
         let Some(slot) = (has_credit && pool.free() > reserved).then(|| pool.take()).flatten() else {
             let stats = &mut shared.stats;
             let stalls = if has_credit { &mut stats.buffer_stalls } else { &mut stats.credit_stalls };

@@ -1,8 +1,9 @@
-/* Carries the failure of a message to every rank whose collective depends on it. This is compiled as a part of
- * MPICH's helper_fns.c. */
+/* Carries the failure of a message to every rank whose collective depends on it. */
+
+#pragma once
 
 #include "ferry_collective.h"
-#include "ferry_shim.h"
+#include "ferry_peer.h"
 
 /* A progress engine that fails this often in one wait has stopped, and will complete nothing more. */
 #define MOST_PROGRESS_ERRORS 4096
@@ -59,9 +60,9 @@ int ferry_step_sending(int error, MPIR_Comm * comm, int rank, MPIR_Request ** st
     if (likely(!error))
         return MPI_SUCCESS;
     /* CH3 refuses to send to a lost peer, without saying how it was lost. */
-    MPIDI_VC_t *vc = ferry_vc_of(comm, rank);
-    if (vc->comm_ops && ferry_vc(vc)->loss && MPIR_ERR_GET_CLASS(error) != MPIX_ERR_REVOKED)
-        error = ferry_peer_error(vc, "sending to");
+    MPIDI_VC_t *vc = vc_of(comm, rank);
+    if (vc->comm_ops && our_vc(vc)->loss && MPIR_ERR_GET_CLASS(error) != MPIX_ERR_REVOKED)
+        error = peer_error(vc, "sending to");
     return replace_with_failed(step, MPIR_REQUEST_KIND__SEND, rank, error);
 }
 
@@ -72,9 +73,9 @@ int ferry_step_receiving(int error, MPIR_Comm * comm, int rank, MPIR_Request ** 
     if (rank == MPI_ANY_SOURCE || !*step || MPIR_Request_is_complete(*step))
         return MPI_SUCCESS;
     /* A sender that cannot reach this rank, and survives that, cannot say so either. Calling it finds out. */
-    MPIDI_VC_t *vc = ferry_vc_of(comm, rank);
-    if (vc->comm_ops && ferry_vc(vc)->peer == FERRY_NO_PEER && !every_error_is_fatal())
-        ferry_contact(vc, "receiving from");
+    MPIDI_VC_t *vc = vc_of(comm, rank);
+    if (vc->comm_ops && our_vc(vc)->peer == FERRY_NO_PEER && !every_error_is_fatal())
+        contact(vc, "receiving from");
     return MPI_SUCCESS;
 }
 
@@ -86,7 +87,7 @@ static int outcome_of(MPIR_Request * step)
     if (is_receive && !status->MPI_ERROR && status->MPI_SOURCE != MPI_PROC_NULL &&
         unlikely(MPIR_TAG_CHECK_ERROR_BIT(status->MPI_TAG))) {
         int class = MPIR_TAG_CHECK_PROC_FAILURE_BIT(status->MPI_TAG) ? MPIX_ERR_PROC_FAILED : MPI_ERR_OTHER;
-        status->MPI_ERROR = ferry_mpi_error(class, "the collective had already failed on a rank that this one needs");
+        status->MPI_ERROR = mpi_error(class, "the collective had already failed on a rank that this one needs");
         MPIR_TAG_CLEAR_ERROR_BITS(status->MPI_TAG);
     }
     if (likely(!status->MPI_ERROR))
