@@ -3,6 +3,7 @@
  * The shim translates between MPICH and ferry.h, and holds no protocol. It is one translation unit, so that the
  * compiler inlines across its files, and so that each of them can call only those that it includes. */
 
+#include "ferry_direct.h"
 #include "ferry_mpit.h"
 #include "ferry_progress.h"
 #include "ferry_steps.h"

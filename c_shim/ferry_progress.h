@@ -105,9 +105,7 @@ static FerryWait wait_state(int is_blocking)
         return FERRY_WAIT_BUSY;
     if (is_blocking && MPIR_IS_THREADED)
         return FERRY_WAIT_HOST_YIELDS;
-    /* A nap would hold up shared-memory transfers that need both sides to poll. */
-    bool has_work = MPID_nem_local_lmt_pending || MPIDI_CH3I_shm_active_send || MPIDI_CH3I_shm_sendq.head;
-    return is_blocking && !has_work ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
+    return is_blocking && !has_local_work() ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
 static int handle_all(FerryEventKind kind, FerryEvent * event)

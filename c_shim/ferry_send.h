@@ -37,7 +37,7 @@ static int send_ended(MPIR_Request * request, bool is_ok)
 }
 
 /* For a held send that the last poll may not have sent. */
-static int await_departure(MPIR_Request * request)
+static __attribute__((noinline)) int await_departure(MPIR_Request * request)
 {
     uint32_t peer = our_vc(receiver_of(request))->peer;
     our_request(request)->is_scattered = false;
@@ -65,7 +65,7 @@ static int blocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** reque
 {
     FerryEnvelope envelope = { comm->rank, tag, comm->context_id + context_offset };
     FerryBuffer data = locate_buffer(buf, count, datatype);
-    FerryCopy outcome = ferry_try_send(our_vc(vc)->peer, envelope, data, FERRY_URGENCY_NOW).outcome;
+    FerryCopy outcome = ferry_try_send(our_vc(vc)->peer, envelope, data);
     *request = NULL;
     if (outcome == FERRY_COPY_SENT)
         return MPI_SUCCESS;
@@ -75,13 +75,12 @@ static int blocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** reque
 }
 
 /* Even a finished send needs a request of its own, since it can still be cancelled. */
-__attribute__((flatten))
 static int nonblocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** result)
 {
     MPIR_Request *request = *result = new_request(SEND_ARGUMENTS);
     FerryEnvelope envelope = { comm->rank, tag, request->dev.match.parts.context_id };
     FerryBuffer data = locate_buffer(buf, count, datatype);
-    FerryCopied copied = ferry_try_send(our_vc(vc)->peer, envelope, data, FERRY_URGENCY_NONBLOCKING);
+    FerryCopied copied = ferry_try_isend(our_vc(vc)->peer, envelope, data);
     our_request(request)->id = copied.id;
     if (copied.outcome == FERRY_COPY_HELD) {
         hold_request(&held_sends, request);
@@ -89,7 +88,7 @@ static int nonblocking_send(MPIDI_VC_t * vc, SEND_PARAMETERS, MPIR_Request ** re
         MPIR_cc_set(&request->cc, 0);
         MPIR_Object_set_ref(request, 1);
     } else {
-        return start_send(vc, request, false);
+        return start_send(receiver_of(request), request, false);
     }
     return MPI_SUCCESS;
 }

@@ -103,6 +103,12 @@ static MPIDI_VC_t *lost_member(const MPIR_Comm * comm)
     return NULL;
 }
 
+/* Whether a transfer through shared memory needs this rank to poll. */
+FERRY_INLINE bool has_local_work(void)
+{
+    return MPID_nem_local_lmt_pending || MPIDI_CH3I_shm_active_send || MPIDI_CH3I_shm_sendq.head;
+}
+
 static double seconds_now(void)
 {
     MPL_time_t now;

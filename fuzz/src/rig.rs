@@ -52,6 +52,10 @@ impl Transport for Script {
         self.signals.pop_front()
     }
 
+    fn claim_input(&mut self, peer: PeerId) -> bool {
+        claim_readable(&mut self.signals, peer)
+    }
+
     fn read(&mut self, _: PeerId, direct: &mut [u8], _: usize) -> usize {
         let len = direct.len().min(self.input.len());
         direct[..len].copy_from_slice(&self.input[..len]);

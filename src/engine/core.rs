@@ -3,7 +3,7 @@
 use super::burst::Urgency;
 use super::frame::{BadFrame, Frame};
 use super::host::{Endpoint, Envelope, Event, Host, Identity, Request, Status};
-use super::inbound::{Consumers, Inbound};
+use super::inbound::{Consumers, Inbound, Miss};
 use super::matching::Receive;
 use super::outbox::{Copied, Outbox};
 use super::outgoing::Outgoing;
@@ -14,7 +14,7 @@ use crate::card::Card;
 use crate::config::Settings;
 use crate::memory::SendBuffer;
 use crate::stats::Stats;
-use crate::transport::{Answer, CallId, Caller, Look, PeerId, Signal, Transport};
+use crate::transport::{Answer, CallId, Caller, Look, MAX_APPEND, PeerId, Signal, Transport};
 
 pub struct Engine<T, H> {
     shared: Shared<T, H>,
@@ -253,6 +253,26 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     pub fn detach(&mut self, context: u16) {
         self.receives.contexts().detach(context);
+    }
+
+    /// The fast path of a blocking receive. It looks at one peer alone, up to `looks` times, and takes its next
+    /// frame if that is a whole message which no other receive could match. Anything else is left for a round.
+    #[inline(always)]
+    pub fn receive_next(
+        &mut self,
+        from: PeerId,
+        pattern: Envelope,
+        into: &mut [u8],
+        looks: u32,
+    ) -> Result<Status, Miss> {
+        let is_calm = self.shared.events.is_empty() && !self.outbox.has_backlog();
+        if !(is_calm && into.len() < MAX_APPEND && self.receives.are_empty(pattern.context)) {
+            return Err(Miss::Other);
+        }
+        // A wait ends a burst, as a round would.
+        self.shared.polls += 1;
+        let accepts = |message| self.receives.accepts(pattern, message);
+        self.inbound.take_next(&mut self.shared.transport, from, looks, accepts, into)
     }
 
     /// The fast path of a receive: posts it if no message could be waiting. If not, use [`Self::post`].

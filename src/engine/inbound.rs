@@ -7,8 +7,9 @@ use super::outbox::Outbox;
 use super::peers::Peers;
 use super::receives::Receives;
 use super::shared::Shared;
+use crate::memory::copy_small;
 use crate::per_peer::PerPeer;
-use crate::transport::{PeerId, Transport};
+use crate::transport::{Look, PeerId, Transport};
 
 /// The parts of the engine that frames are handed to.
 pub struct Consumers<'a, T, H> {
@@ -16,6 +17,15 @@ pub struct Consumers<'a, T, H> {
     pub outbox: &'a mut Outbox,
     pub receives: &'a mut Receives,
     pub peers: &'a Peers,
+}
+
+/// Why a peer's next frame could not be taken directly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// Nothing has come, from anywhere.
+    Late,
+    /// There is work for a round.
+    Other,
 }
 
 /// The part of a frame's payload that has yet to arrive.
@@ -110,6 +120,32 @@ impl Inbound {
         Ok(())
     }
 
+    /// Copies out a peer's next frame, if it is a whole plain message that is accepted and fits.
+    #[inline(always)]
+    pub fn take_next(
+        &mut self,
+        transport: &mut impl Transport,
+        peer: PeerId,
+        looks: u32,
+        accepts: impl Fn(Envelope) -> bool,
+        into: &mut [u8],
+    ) -> Result<Status, Miss> {
+        self.parsers.get(peer).filter(|parser| parser.is_between_frames()).ok_or(Miss::Other)?;
+        let offset = match self.reading {
+            Some((reading, offset)) if reading == peer => offset,
+            Some(_) => return Err(Miss::Other),
+            None => await_input(transport, peer, looks).map(|()| 0)?,
+        };
+        let inbox = transport.inbox();
+        let message = copy_message(&inbox[offset..], accepts, into);
+        let offset = offset + message.map_or(0, |status| HEADER_LEN + status.size);
+        self.reading = (offset < inbox.len()).then_some((peer, offset));
+        if self.reading.is_none() {
+            transport.clear_inbox();
+        }
+        message.ok_or(Miss::Other)
+    }
+
     /// Fails the receive that is being filled, and parses no more of this peer's.
     pub fn close<T, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
         self.parsers[peer].is_closed = true;
@@ -126,7 +162,38 @@ impl Inbound {
     }
 }
 
+#[inline(always)]
+fn copy_message(stream: &[u8], accepts: impl Fn(Envelope) -> bool, into: &mut [u8]) -> Option<Status> {
+    let (header, rest) = stream.split_first_chunk()?;
+    let (envelope, _, size) = Frame::decode_plain_eager(header).filter(|it| accepts(it.0))?;
+    copy_small(into.get_mut(..size)?, rest.get(..size)?);
+    Some(Status { source: envelope.source, tag: envelope.tag, size })
+}
+
+/// Fills the inbox from one peer, unless other news comes first.
+#[inline(always)]
+fn await_input(transport: &mut impl Transport, peer: PeerId, looks: u32) -> Result<(), Miss> {
+    for look in 0..looks {
+        if look > 0 {
+            transport.poll(Look::Quick);
+        }
+        if !transport.claim_input(peer) {
+            return Err(Miss::Other);
+        }
+        transport.read(peer, &mut [], 0);
+        if !transport.inbox().is_empty() {
+            return Ok(());
+        }
+    }
+    Err(Miss::Late)
+}
+
 impl Parser {
+    #[inline(always)]
+    fn is_between_frames(&self) -> bool {
+        self.header_len == 0 && self.payload.is_none() && !self.is_closed
+    }
+
     #[inline(always)]
     fn take_header<T: Transport, H: Host>(
         &mut self,

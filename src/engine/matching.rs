@@ -39,7 +39,7 @@ impl Key {
     }
 
     #[inline]
-    fn accepts(self, message: u64) -> bool {
+    pub fn accepts(self, Self(message): Self) -> bool {
         self.0 == message || self.0 == message | self.wildcards()
     }
 }
@@ -146,7 +146,7 @@ impl Queues {
     #[inline(always)]
     pub fn take_receive(&mut self, message: Key) -> Option<(Key, Receive)> {
         let mut position = self.posted.oldest()?;
-        if !Key(self.posted.get(position).0).accepts(message.0) {
+        if !Key(self.posted.get(position).0).accepts(message) {
             position = self.search_receives(message)?;
         }
         let (pattern, (_, receive)) = self.posted.remove(position);
@@ -201,7 +201,7 @@ impl Queues {
         if !pattern.has_wildcard() {
             return self.unexpected.find(pattern.0, |_| true);
         }
-        self.unexpected.positions().find(|&position| pattern.accepts(self.unexpected.get(position).0))
+        self.unexpected.positions().find(|&position| pattern.accepts(Key(self.unexpected.get(position).0)))
     }
 
     pub fn find_sent(&mut self, key: Key, peer: PeerId, id: u32) -> Option<Position> {
@@ -230,7 +230,8 @@ impl Queues {
         self.posted.positions().map(|position| self.posted.get(position).1.1.request)
     }
 
-    fn is_empty(&self) -> bool {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
         self.posted.oldest().is_none() && !self.has_messages()
     }
 }

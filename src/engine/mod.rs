@@ -25,6 +25,7 @@ mod unanswered;
 
 pub use burst::Urgency;
 pub use host::*;
+pub use inbound::Miss;
 pub use matching::Receive;
 pub use outbox::Copied;
 

@@ -68,6 +68,18 @@ impl Receives {
         Key::new(envelope, self.ignored_tag_bits)
     }
 
+    /// Whether nothing waits in a context.
+    #[inline(always)]
+    pub fn are_empty(&mut self, context: u16) -> bool {
+        self.contexts.find(context).is_some_and(|queues| queues.is_empty())
+    }
+
+    #[inline(always)]
+    pub fn accepts(&self, pattern: Envelope, message: Envelope) -> bool {
+        pattern == message
+            || (pattern.context == message.context && self.key(pattern).accepts(self.key(message)))
+    }
+
     #[inline(always)]
     pub fn try_post<T, H>(&mut self, shared: &mut Shared<T, H>, pattern: Envelope, receive: Receive) -> bool {
         let key = self.key(pattern);

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use super::state::{RUNTIME, Runtime};
 use super::types::{FerryBuffer, FerryEnvelope, FerryStatus};
 use crate::engine::{Copied, Receive, Request, Status, Urgency};
+use crate::memory::ReceiveBuffer;
 use crate::transport::PeerId;
 
 /// How much a sender minds a short wait for company.
@@ -44,16 +45,9 @@ pub enum FerryFound {
 }
 
 #[inline(always)]
-fn try_copy(
-    urgency: FerryUrgency,
-    copy: impl FnOnce(&mut Runtime, Urgency) -> Option<Copied>,
-) -> FerryCopied {
-    let urgency = match urgency {
-        FerryUrgency::Now => Urgency::Now,
-        FerryUrgency::Nonblocking => Urgency::Nonblocking,
-    };
+fn try_copy(copy: impl FnOnce(&mut Runtime) -> Option<Copied>) -> FerryCopied {
     let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
-    RUNTIME.with(|it| match copy(it, urgency) {
+    RUNTIME.with(|it| match copy(it) {
         Some(Copied { id, is_held: true }) => {
             it.hurry_background();
             result = FerryCopied { outcome: FerryCopy::Held, id };
@@ -106,20 +100,35 @@ fn request(pointer: *mut c_void) -> Request {
     Request(pointer.expose_provenance())
 }
 
-/// The fast path of a standard send. It refuses `FERRY_NO_PEER`, and data that is large or scattered.
+/// The fast path of a blocking standard send. It refuses `FERRY_NO_PEER`, and data that is large or scattered.
 ///
 /// # Safety
 /// `data` must be readable during the call.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferry_try_send(
+pub unsafe extern "C" fn ferry_try_send(peer: u32, envelope: FerryEnvelope, data: FerryBuffer) -> FerryCopy {
+    // SAFETY: the caller's promise.
+    try_send::<false>(peer, envelope, unsafe { data.bytes() }).outcome
+}
+
+/// The same for a nonblocking one, which may be held for company.
+///
+/// # Safety
+/// As for `ferry_try_send`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_try_isend(
     peer: u32,
     envelope: FerryEnvelope,
     data: FerryBuffer,
-    urgency: FerryUrgency,
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
-    let bytes = unsafe { data.bytes() };
-    try_copy(urgency, |it, urgency| it.engine().try_send(PeerId(peer), envelope.into(), bytes?, urgency))
+    try_send::<true>(peer, envelope, unsafe { data.bytes() })
+}
+
+/// Generic, so that each caller gets a copy without the other's branches.
+#[inline(always)]
+fn try_send<const MAY_WAIT: bool>(peer: u32, envelope: FerryEnvelope, bytes: Option<&[u8]>) -> FerryCopied {
+    let urgency = || if MAY_WAIT { Urgency::Nonblocking } else { Urgency::Now };
+    try_copy(|it| it.engine().try_send(PeerId(peer), envelope.into(), bytes?, urgency()))
 }
 
 /// The fast path of a small packet.
@@ -135,9 +144,11 @@ pub unsafe extern "C" fn ferry_try_send_packet(
 ) -> FerryCopied {
     // SAFETY: the caller's promise.
     let parts = unsafe { [header.bytes(), data.bytes()] };
-    try_copy(urgency, |it, urgency| {
-        it.engine().try_send_packet(PeerId(peer), [parts[0]?, parts[1]?], urgency)
-    })
+    let urgency = match urgency {
+        FerryUrgency::Now => Urgency::Now,
+        FerryUrgency::Nonblocking => Urgency::Nonblocking,
+    };
+    try_copy(|it| it.engine().try_send_packet(PeerId(peer), [parts[0]?, parts[1]?], urgency))
 }
 
 /// Starts any send, and gives the id that names it to `ferry_cancel_send`.
@@ -179,6 +190,26 @@ pub unsafe extern "C" fn ferry_send_packet(peer: u32, data: FerryBuffer, owner: 
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_send(peer: u32, envelope: FerryEnvelope, id: u32, owner: *mut c_void) -> bool {
     start(|it| it.engine().cancel_send(PeerId(peer), envelope.into(), id, request(owner))).is_some()
+}
+
+/// Waits a little for a peer's next message, and takes it if it is this receive's. False if the receive must be posted.
+///
+/// # Safety
+/// `data` must be writable during the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_receive_next(
+    peer: u32,
+    pattern: FerryEnvelope,
+    data: FerryBuffer,
+    status: &mut MaybeUninit<FerryStatus>,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let mut buffer: ReceiveBuffer = unsafe { data.lend() };
+    let Some(into) = (if data.len == 0 { Some(&mut [][..]) } else { buffer.bytes_mut() }) else {
+        return false;
+    };
+    let received = RUNTIME.with(|it| it.receive_next(PeerId(peer), pattern.into(), into));
+    received.flatten().map(|found| status.write(found.into())).is_some()
 }
 
 /// The fast path of a receive. False if nothing was done, and it must go through `ferry_receive`.

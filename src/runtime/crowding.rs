@@ -51,6 +51,11 @@ impl Idle {
         Self { is_enabled, ..Self::default() }
     }
 
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowd.is_present
+    }
+
     /// Something has happened.
     #[inline]
     pub fn end_wait(&mut self) {

@@ -8,7 +8,7 @@ use super::lock::{Halt, Lock};
 use super::waiting::{Round, Wait, Waiting};
 use crate::card::Card;
 use crate::config::{Config, Settings};
-use crate::engine::{Endpoint, Engine, Host};
+use crate::engine::{Endpoint, Engine, Envelope, Host, Miss, Status};
 use crate::launcher::{self, World};
 use crate::process::descriptor::sparing_standard_streams;
 use crate::report::{self, Notices};
@@ -119,6 +119,17 @@ impl<H: Host + Send> Runtime<H> {
         self.engine.poll(look);
         let round = if self.has_event() { Round::HasEvent } else { Round::Empty };
         if self.waiting.should_rest(self.engine.was_busy(), wait) { self.rest(wait, has_mail) } else { round }
+    }
+
+    /// The fast path of a blocking receive: see [`Engine::receive_next`].
+    #[inline(always)]
+    pub fn receive_next(&mut self, from: PeerId, pattern: Envelope, into: &mut [u8]) -> Option<Status> {
+        let looks = self.waiting.looks_at_sender()?;
+        let outcome = self.engine.receive_next(from, pattern, into, looks);
+        if outcome == Err(Miss::Late) {
+            self.waiting.sender_was_late(looks);
+        }
+        outcome.ok()
     }
 
     /// Carries the round on. False when it is over.

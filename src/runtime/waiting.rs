@@ -7,6 +7,11 @@ use crate::transport::{Look, SocketTraffic};
 const SKIPS_WHILE_BUSY: u32 = 1024;
 const SKIPS_WHILE_WAITING: u32 = 32;
 
+/// How often a blocking receive may look at its sender alone: enough for a round trip, on a socket or a card.
+const LOOKS_AT_SENDER: u32 = 128;
+/// One blocking receive in this many takes a whole round, which is when the host makes its own progress.
+const ROUND_INTERVAL: u32 = 64;
+
 /// What ferry may do with the processor if a round finds nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
@@ -32,11 +37,14 @@ pub struct Waiting {
     idle: Idle,
     /// Since the last thorough one.
     quick_polls: u32,
+    blocking_receives: u32,
+    /// Set until the next of those that takes a whole round.
+    are_senders_late: bool,
 }
 
 impl Waiting {
     pub fn new(gives_way: bool) -> Self {
-        Self { idle: Idle::new(gives_way), quick_polls: 0 }
+        Self { idle: Idle::new(gives_way), quick_polls: 0, blocking_receives: 0, are_senders_late: false }
     }
 
     /// Where no traffic is expected through epoll, it is asked only now and then.
@@ -54,6 +62,21 @@ impl Waiting {
         }
         self.quick_polls = 0;
         Look::Thorough
+    }
+
+    /// Counts a blocking receive. `None` if it should take a whole round.
+    #[inline]
+    pub fn looks_at_sender(&mut self) -> Option<u32> {
+        self.blocking_receives = (self.blocking_receives + 1) % ROUND_INTERVAL;
+        if self.blocking_receives == 0 {
+            self.are_senders_late = false;
+            return None;
+        }
+        Some(if self.are_senders_late || self.idle.is_crowded() { 1 } else { LOOKS_AT_SENDER })
+    }
+
+    pub fn sender_was_late(&mut self, looks: u32) {
+        self.are_senders_late |= looks > 1;
     }
 
     /// Counts a round, and says whether it is time for [`Self::rest`].

@@ -340,6 +340,11 @@ impl Transport for Network {
     }
 
     #[inline(always)]
+    fn claim_input(&mut self, peer: PeerId) -> bool {
+        self.carrier(peer) != Carrier::None && claim_readable(&mut self.signals, peer)
+    }
+
+    #[inline(always)]
     fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize) -> usize {
         if self.carrier(peer) == Carrier::Link {
             links(&mut self.rail).read(peer, &mut self.signals);
@@ -356,7 +361,7 @@ impl Transport for Network {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn clear_inbox(&mut self) {
         self.streams.clear_inbox();
         if let Ok(rail) = &mut self.rail {

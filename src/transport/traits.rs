@@ -81,6 +81,13 @@ pub enum Signal {
 
 pub type Signals = VecDeque<Signal>;
 
+/// Takes the next signal if it says that this peer is readable. False if another is next.
+#[inline(always)]
+pub fn claim_readable(signals: &mut Signals, peer: PeerId) -> bool {
+    signals.is_empty()
+        || signals.pop_front_if(|it| matches!(it, Signal::Readable(it) if *it == peer)).is_some()
+}
+
 impl Signal {
     pub fn peer(&self) -> Option<PeerId> {
         match *self {
@@ -122,6 +129,8 @@ pub trait Transport: RemoteMemory {
     /// Looks for news, and turns it into signals. It leaves the inbox alone.
     fn poll(&mut self, look: Look);
     fn next_signal(&mut self) -> Option<Signal>;
+    /// Whether a peer may be read out of turn: it is connected, and no signal is ahead of its own, which this takes.
+    fn claim_input(&mut self, peer: PeerId) -> bool;
 
     /// Takes the stream's next bytes: any number into `direct`, which it returns, and what follows into the
     /// inbox. `expected` more bytes are known to be on their way.

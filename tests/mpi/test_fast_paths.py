@@ -14,6 +14,13 @@ def test_performance_variables_follow_the_traffic(mpi):
     assert (result.total("pinned_peak") > 34 << 20) == (mpi.transport == "verbs")
 
 
+def test_blocking_receives_skip_the_queues(mpi):
+    result = mpi.run("programs/blocking", "all", ranks=3)
+    queued = int(re.search(r"queued (\d+) of 40", result.stdout)[1])
+    # Over verbs, only a rank that has its core to itself looks beyond a ring.
+    assert mpi.transport == "verbs" or queued < 10
+
+
 def test_merging_and_rings_can_be_turned_off(mpi):
     result = mpi.run("programs/outstanding", "standard", 500, settings={"MERGE": "off", "RINGS": 0})
     assert result.total("eager_messages") >= 1500

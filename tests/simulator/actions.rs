@@ -1,6 +1,7 @@
 //! What a rank's program can do, and what can befall it. Each is done to the engine and to the model alike.
 
 use ferry::engine::{ANY, Endpoint, Envelope, Receive, Request, Urgency};
+use ferry::memory::ReceiveBuffer;
 
 use crate::model::{Fate, IGNORED_TAG_BIT, Message, SPARED_TAGS};
 use crate::plan::pick;
@@ -15,7 +16,8 @@ pub type Action = fn(&mut World, usize) -> Option<()>;
 
 /// Each with its weight. All may happen between two events of a round.
 pub const USUAL: [(Action, usize); 2] = [(World::send_some, 10), (World::post_any, 16)];
-pub const OPTIONAL: [(Action, usize); 10] = [
+pub const OPTIONAL: [(Action, usize); 11] = [
+    (World::receive_in_step, 6),
     (World::probe, 4),
     (World::receive_probed, 2),
     (World::cancel_receive, 2),
@@ -67,7 +69,7 @@ impl World {
         pick(&mut self.rng, &[Urgency::Now, Urgency::Nonblocking, Urgency::Nonblocking])
     }
 
-    fn send_some(&mut self, rank: usize) -> Option<()> {
+    pub fn send_some(&mut self, rank: usize) -> Option<()> {
         let to = self.destination(rank)?;
         let is_burst = self.rng.u8(..12) == 0;
         (0..if is_burst { 10 } else { 1 }).for_each(|_| self.send(rank, to, is_burst));
@@ -130,6 +132,9 @@ impl World {
     pub fn post(&mut self, rank: usize, pattern: Envelope) {
         let request = self.receive(rank, pattern);
         self.model.post(rank, pattern, request);
+        if self.rng.u8(..4) > 0 && self.receive_directly(rank, pattern, request).is_some() {
+            return;
+        }
         let engine = &mut self.ranks[rank];
         let [first, second] = [(); 2].map(|()| Receive { request, buffer: engine.host().buffer(request) });
         if !engine.try_post(pattern, first)
@@ -137,6 +142,46 @@ impl World {
         {
             self.received(rank, request, status);
         }
+    }
+
+    /// As a program of blocking calls does: with nothing else waiting, it receives what is on its way.
+    pub fn receive_in_step(&mut self, rank: usize) -> Option<()> {
+        self.empty_queues(rank);
+        (0..3).for_each(|_| self.stir(100));
+        let underway = self.model.messages.iter().filter(|it| it.to == rank && it.fate == Fate::Underway);
+        for envelope in underway.map(|it| it.envelope).take(3).collect::<Vec<_>>() {
+            let pattern = Envelope { tag: envelope.tag & !IGNORED_TAG_BIT, ..envelope };
+            let is_lost = self.ranks[rank].host().links[envelope.source as usize].is_lost;
+            (!is_lost && !self.model.ranks[rank].is_revoked(pattern)).then(|| self.post(rank, pattern))?;
+        }
+        Some(())
+    }
+
+    /// Withdraws every posted receive, and receives every message that has arrived.
+    pub fn empty_queues(&mut self, rank: usize) {
+        while let Some(&(_, request)) = self.model.ranks[rank].posted.last() {
+            self.withdraw(rank, request);
+        }
+        while self.receive_probed(rank).is_some() {}
+        while let Some(number) = self.rng.choice(&self.model.ranks[rank].unexpected) {
+            let envelope = self.model.messages[*number].envelope;
+            self.post(rank, Envelope { tag: envelope.tag & !IGNORED_TAG_BIT, ..envelope });
+        }
+    }
+
+    /// As a blocking receive begins.
+    fn receive_directly(&mut self, rank: usize, pattern: Envelope, request: Request) -> Option<()> {
+        let engine = &mut self.ranks[rank];
+        let peer = engine.host().links.get(usize::try_from(pattern.source).ok()?)?.peer?;
+        let mut buffer: ReceiveBuffer = engine.host().buffer(request);
+        let status = engine.receive_next(peer, pattern, buffer.bytes_mut()?, self.rng.u32(1..4)).ok()?;
+        engine.transport().note_message_taken();
+        for (from, mark) in self.fabric.borrow_mut().parsed.drain(..) {
+            self.model.observe(from, rank, mark);
+        }
+        self.received(rank, request, status);
+        self.tally.note("direct receive");
+        Some(())
     }
 
     fn probe(&mut self, rank: usize) -> Option<()> {

@@ -55,6 +55,17 @@ impl Adapter {
         }
     }
 
+    /// Reports the marks of the one message that the engine has taken from the inbox, if more is left there.
+    pub fn note_message_taken(&mut self) {
+        let Fabric { ends, parsed, .. } = &mut *self.fabric.borrow_mut();
+        if !self.inbox.is_empty() {
+            let sender = &mut ends[self.reading ^ 1];
+            let marks =
+                [(); 2].map(|()| sender.output.mark_within(sender.output.bytes_read).expect("it was whole"));
+            parsed.extend(marks.map(|mark| (sender.rank, mark)));
+        }
+    }
+
     /// Hands the fabric the bytes that the engine has filled in.
     pub fn settle(&mut self) {
         if let Some((room, index)) = self.appended.take() {
@@ -222,6 +233,11 @@ impl Transport for Adapter {
             self.with_links(|links, signals| links.open(peer, signals));
         }
         Some(signal)
+    }
+
+    fn claim_input(&mut self, peer: PeerId) -> bool {
+        let is_open = self.with_end(peer, |_, _| Some(())).is_some();
+        is_open && claim_readable(&mut self.fabric.borrow_mut().signals[self.rank], peer)
     }
 
     fn read(&mut self, peer: PeerId, direct: &mut [u8], _: usize) -> usize {

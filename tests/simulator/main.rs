@@ -26,7 +26,7 @@ use world::{Tally, World};
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
 /// A run of the usual seeds that never saw one of these would prove less than it seems to.
-const EXPECTED: [&str; 28] = [
+const EXPECTED: [&str; 29] = [
     "broken connection",
     "byte streamed",
     "byte written remotely",
@@ -37,6 +37,7 @@ const EXPECTED: [&str; 28] = [
     "credit without a chunk",
     "crossed call",
     "death",
+    "direct receive",
     "failed matched receive",
     "failed posted receive",
     "failed send",

@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ferry::engine::Envelope;
 use ferry::transport::link::Wire;
 
 use crate::actions::{Action, CONTEXTS, OPTIONAL, USUAL};
 use crate::fabric::{Fabric, Phase};
-use crate::model::{Fate, IGNORED_TAG_BIT, Model};
+use crate::model::{Fate, Model};
 use crate::plan::{Plan, pick};
 use crate::program::{Program, Purpose, Rank};
 
@@ -79,7 +78,22 @@ impl World {
             self.check(rank);
         }
         self.drain();
+        self.take_turns();
+        self.drain();
         self.finish()
+    }
+
+    /// A calm ending, in which one rank sends and the others receive.
+    fn take_turns(&mut self) {
+        let Some(sender) = self.rng.choice(self.living()) else { return };
+        for _ in 0..4 {
+            self.send_some(sender);
+            self.progress(sender, false);
+        }
+        for rank in self.living() {
+            self.receive_in_step(rank);
+            self.check(rank);
+        }
     }
 
     pub fn is_dead(&self, rank: usize) -> bool {
@@ -94,7 +108,7 @@ impl World {
         pick(&mut self.rng, &self.repertoire)(self, rank);
     }
 
-    fn stir(&mut self, percent: u8) {
+    pub fn stir(&mut self, percent: u8) {
         self.fabric.borrow_mut().stir(percent);
     }
 
@@ -173,14 +187,7 @@ impl World {
         }
 
         for rank in self.living() {
-            while let Some(&(_, request)) = self.model.ranks[rank].posted.last() {
-                self.withdraw(rank, request);
-            }
-            while self.receive_probed(rank).is_some() {}
-            while let Some(number) = self.rng.choice(&self.model.ranks[rank].unexpected) {
-                let envelope = self.model.messages[*number].envelope;
-                self.post(rank, Envelope { tag: envelope.tag & !IGNORED_TAG_BIT, ..envelope });
-            }
+            self.empty_queues(rank);
         }
         self.come_to_rest();
     }

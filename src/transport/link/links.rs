@@ -184,7 +184,7 @@ impl<W: Wire> Links<W> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &mut self,
         peer: PeerId,
@@ -192,11 +192,28 @@ impl<W: Wire> Links<W> {
         most: usize,
         signals: &mut Signals,
     ) -> Option<&mut [u8]> {
-        if find(&mut self.links, peer).sender.is_ripe() {
+        let (slot, range) = match find(&mut self.links, peer).sender.extend(least, most) {
+            Some(room) => room,
+            None => self.next_chunk(peer, least, most, signals)?,
+        };
+        Some(&mut self.shared.wire.send_buffers().bytes_mut(slot)[range])
+    }
+
+    #[inline(never)]
+    fn next_chunk(
+        &mut self,
+        peer: PeerId,
+        least: usize,
+        most: usize,
+        signals: &mut Signals,
+    ) -> Option<(Slot, Range<usize>)> {
+        let sender = &mut find(&mut self.links, peer).sender;
+        sender.seal();
+        if sender.is_ripe() {
             self.post(peer, signals);
         }
-        let link = find(&mut self.links, peer);
-        if link.failure.is_some() { None } else { link.sender.append(&mut self.shared, least, most) }
+        let link = Some(find(&mut self.links, peer)).filter(|link| link.failure.is_none())?;
+        link.sender.begin_chunk(&mut self.shared).then(|| link.sender.extend(least, most))?
     }
 
     pub fn write_remote(&mut self, peer: PeerId, write: Write, signals: &mut Signals) {

@@ -92,23 +92,17 @@ impl Sender {
         Some(shared.wire.post_inline(channel, operation, &shared.short_chunk[..len]))
     }
 
-    #[inline]
-    pub fn append<'a, W: Wire>(
-        &mut self,
-        shared: &'a mut SharedWire<W>,
-        least: usize,
-        most: usize,
-    ) -> Option<&'a mut [u8]> {
-        if self.filling.is_none_or(|chunk| chunk.len + least > BUFFER_LEN) {
-            self.begin_chunk(shared)?;
-        }
-        let chunk = self.filling.as_mut()?;
+    /// Claims more of the chunk that is being filled, if it has that much: its slot, and the range in it.
+    #[inline(always)]
+    pub fn extend(&mut self, least: usize, most: usize) -> Option<(Slot, Range<usize>)> {
+        let chunk = self.filling.as_mut().filter(|chunk| chunk.len <= BUFFER_LEN.saturating_sub(least))?;
         let start = chunk.len;
-        chunk.len = BUFFER_LEN.min(start + most);
-        Some(&mut shared.wire.send_buffers().bytes_mut(chunk.slot)[start..chunk.len])
+        chunk.len += most.min(BUFFER_LEN - start);
+        Some((chunk.slot, start..chunk.len))
     }
 
-    fn begin_chunk<W: Wire>(&mut self, shared: &mut SharedWire<W>) -> Option<Chunk> {
+    /// False if there is no credit or no buffer.
+    pub fn begin_chunk<W: Wire>(&mut self, shared: &mut SharedWire<W>) -> bool {
         self.seal();
         let (has_credit, pool) = (self.credit.is_available(), shared.wire.send_buffers());
         // The last quarter is for peers that hold none, so that a few that do not read cannot stop the rest.
@@ -117,12 +111,13 @@ impl Sender {
             let stats = &mut shared.stats;
             let stalls = if has_credit { &mut stats.buffer_stalls } else { &mut stats.credit_stalls };
             *stalls += u64::from(!std::mem::replace(&mut self.is_stalled, true));
-            return None;
+            return false;
         };
         self.credit.spend();
         self.buffers_held += 1;
         self.is_stalled = false;
-        Some(*self.filling.insert(Chunk { slot, len: HEADER_LEN, is_ring_offer: false }))
+        self.filling = Some(Chunk { slot, len: HEADER_LEN, is_ring_offer: false });
+        true
     }
 
     #[inline]
@@ -145,7 +140,7 @@ impl Sender {
 
     /// False if there is no room to say so now.
     pub fn offer_ring<W: Wire>(&mut self, shared: &mut SharedWire<W>, ring: Remote) -> bool {
-        let Some(chunk) = self.begin_chunk(shared) else { return false };
+        let (true, Some(chunk)) = (self.begin_chunk(shared), self.filling) else { return false };
         let offer = RemoteRing::offer(ring);
         let len = HEADER_LEN + size_of_val(&offer);
         shared.wire.send_buffers().bytes_mut(chunk.slot)[HEADER_LEN..len]

@@ -112,7 +112,7 @@ int connect(int socket, __CONST_SOCKADDR_ARG address, socklen_t length)
 {
     if (!cannot_call)
         return syscall(SYS_connect, socket, address.__sockaddr__, length);
-    errno = ENETUNREACH;
+    errno = EPERM; /* as a firewall answers; a missing route would be waited for */
     return -1;
 }
 
