@@ -46,11 +46,13 @@ settings! {
 
     /// The GID to send from. `auto` takes a RoCE v2 address in the peer's network, and 0 on InfiniBand.
     gid_index: Option<u8> = "GID_INDEX", "auto", NumberOrAuto(0..=255), [Mxm("MXM_IB_GID_INDEX", mxm::unchanged)];
-    /// The service level of queue pairs.
+    /// The most payload in a packet, rounded down to a power of two. `auto` takes the most that both ports and the path allow.
+    mtu: Option<u32> = "MTU", "auto", NumberOrAuto(256..=4096), [];
+    /// The service level of queue pairs. On RoCE it is the VLAN priority.
     service_level: u8 = "SERVICE_LEVEL", "0", Number(0..=15), [];
-    /// The traffic class of routed packets. For RoCE v2 it is the DSCP value times 4.
-    traffic_class: u8 = "TRAFFIC_CLASS", "0", Number(0..=255), [];
-    /// The partition key, as in `0x8001`; its top bit is ignored. `auto` takes the port's first.
+    /// The traffic class of routed packets: for RoCE v2, the DSCP value times 4. `auto` takes the port's global class there, else 106; and 0 elsewhere.
+    traffic_class: Option<u8> = "TRAFFIC_CLASS", "auto", NumberOrAuto(0..=255), [];
+    /// The partition key, as in `0x8001`; its top bit is ignored. `auto` takes the first of which the port is a full member.
     pkey: Option<u16> = "PKEY", "auto", NumberOrAuto(1..=0xffff), [];
     /// How often the device sends an unacknowledged packet again before the peer counts as dead. Soft-RoCE never stops at 7.
     retry_count: u8 = "RETRY_COUNT", "6", Number(0..=7), [];

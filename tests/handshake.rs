@@ -9,7 +9,7 @@ use fastrand::Rng;
 use ferry::card::{Card, CardError, ListenAddress, MAX_LEN, Secret, VERSION};
 use ferry::transport::Caller;
 use ferry::transport::handshake::{
-    Action, Dialogue, Hello, PREAMBLE_LEN, Ready, Reply, check_preamble, decode, encode, preamble,
+    Hello, PREAMBLE_LEN, Reply, Sequel, check_preamble, decode, encode, preamble,
 };
 use ferry::transport::verbs::Address;
 use ferry::transport::verbs::port::{Gid, LinkLayer};
@@ -42,10 +42,12 @@ fn any_address(rng: &mut Rng) -> Address {
         psn: rng.u32(..),
         link_layer: if rng.bool() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand },
         lid: rng.u16(..),
+        pkey: rng.u16(..),
         needs_global_header: rng.bool(),
         mtu: 128 << rng.u32(..7),
         max_message: rng.u32(..),
         credits: rng.u16(..300),
+        probe_target: (rng.u64(..), rng.u32(..)),
     }
 }
 
@@ -150,8 +152,10 @@ fn a_message_decodes_only_when_it_is_exactly_whole() {
     check(Hello { caller: Caller::Port { tag: 7 }, verbs: Err("no port".into()) });
     check(Reply::Welcome(Ok((any_address(rng), 2))));
     check(Reply::Welcome(Err("no port".into())));
-    check(Ready(Ok(())));
-    check(Ready(Err("no path".into())));
+    check(Reply::Probed(Ok(())));
+    check(Sequel::Again(any_address(rng)));
+    check(Sequel::Ready(Ok(())));
+    check(Sequel::Ready(Err("no path".into())));
 }
 
 #[test]
@@ -175,45 +179,4 @@ fn damage_is_refused_or_harmless() {
         }
         assert!(std::panic::catch_unwind(|| any_input::check(&input)).is_ok(), "seed {seed}");
     }
-}
-
-/// Carries out one side's actions, giving the other side what it sends a byte at a time.
-fn converse(actions: Vec<Action>, sides: [&mut Dialogue; 2], probe: &Result<(), String>) -> Vec<Action> {
-    let ([own, other], mut endings) = (sides, Vec::new());
-    for action in actions {
-        match action {
-            Action::Send(bytes) => {
-                let answer = bytes.iter().flat_map(|&byte| other.receive(&[byte]).unwrap()).collect();
-                endings.extend(converse(answer, [other, own], probe));
-            }
-            Action::Probe { .. } => endings.extend(converse(own.probed(probe.clone()), [own, other], probe)),
-            ending => endings.push(ending),
-        }
-    }
-    endings
-}
-
-#[test]
-fn both_sides_agree_on_the_transport() {
-    let offer = Ok((any_address(&mut Rng::with_seed(0)), 0));
-    let (no_port, no_path) = (String::from("no port"), Err(String::from("no path")));
-    for (welcome, probe, verbs) in [
-        (offer.clone(), Ok(()), Ok(())),
-        (offer, no_path.clone(), no_path),
-        (Err(no_port.clone()), Ok(()), Err(no_port)),
-    ] {
-        let (mut callee, actions) = Dialogue::answer(welcome, false);
-        let endings = converse(actions, [&mut callee, &mut Dialogue::call(false)], &probe);
-        assert_eq!(endings, [Action::Open(verbs.clone()), Action::Open(verbs)]);
-    }
-}
-
-#[test]
-fn a_caller_that_requires_verbs_opens_neither_side_without_it() {
-    let (mut callee, actions) = Dialogue::answer(Ok((any_address(&mut Rng::with_seed(0)), 0)), false);
-    let endings = converse(actions, [&mut callee, &mut Dialogue::call(true)], &Err("no path".into()));
-    assert!(
-        matches!(&endings[..], [Action::Fail(cause)] if cause.ends_with("is verbs, but no path")),
-        "{endings:?}"
-    );
 }

@@ -9,7 +9,7 @@ use ferry::config::{Settings, TransportChoice};
 use ferry::engine::{Endpoint, Engine, Envelope, Event, Host, Identity, Request};
 use ferry::memory::Buffer;
 use ferry::report::Notices;
-use ferry::transport::handshake::{Hello, Ready, Reply, decode, encode, preamble};
+use ferry::transport::handshake::{Hello, Reply, Sequel, decode, encode, preamble};
 use ferry::transport::tcp::address::Wishes;
 use ferry::transport::{Caller, Look, Network, PeerId, Placement};
 
@@ -185,7 +185,7 @@ fn a_peer_that_sends_garbage_after_its_handshake_is_lost_alone() {
         job.ranks[0].poll(Look::Thorough);
     }
     job.run_until(|job| job.ranks[0].host().0[2].is_some());
-    socket.write_all(&[encode(&Ready(Err("none".into()))), vec![0xff; 100]].concat()).unwrap();
+    socket.write_all(&[encode(&Sequel::Ready(Err("none".into()))), vec![0xff; 100]].concat()).unwrap();
     assert_eq!(job.only_loss(), (0, 2, "it broke the protocol with an unknown kind of frame".into()));
     job.exchange();
     assert_eq!(job.losses, []);

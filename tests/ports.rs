@@ -103,9 +103,45 @@ fn ranks_spread_over_the_nearest_equal_ports_of_one_fabric() {
 #[test]
 fn a_partition_is_found_as_a_full_member_if_possible() {
     let port = Port { pkeys: vec![0xffff, 0x0001, 0x8001, 0x0002, 0], ..infiniband("a") };
-    let index = |pkey| port.pkey_index(&Settings { pkey, ..Settings::default() });
+    let index = |pkey| port.partition(&Settings { pkey, ..Settings::default() }).map(|(index, _)| index);
     assert_eq!([None, Some(1), Some(0x8001), Some(0x8002)].map(index), [0, 2, 2, 3].map(Some));
     assert_eq!([Some(3), Some(0x8000)].map(index), [None, None]);
+}
+
+#[test]
+fn the_default_partition_is_the_first_full_membership() {
+    let usual = &Settings::default();
+    let partition = |pkeys: &[u16]| Port { pkeys: pkeys.into(), ..infiniband("a") }.partition(usual);
+    assert_eq!(partition(&[0x7fff, 0, 0x8000, 0x8002, 0x8001]), Some((3, 0x8002)));
+    assert_eq!(partition(&[0, 0x7fff, 0x0001]), Some((1, 0x7fff)));
+    assert_passed_over(Port { pkeys: vec![0, 0x8000], ..infiniband("a") }, usual, "in no partition");
+}
+
+#[test]
+fn partitions_that_cannot_talk_are_named() {
+    let member = |key| Port { pkeys: vec![key], ..infiniband("a") };
+    let refusal = |ours, theirs| connect(&member(ours), &member(theirs), &Settings::default()).err();
+    assert_eq!(refusal(0x8001, 0x0001), None);
+    assert!(refusal(0x8001, 0x8002).unwrap().contains("partition 0x8001 and the other 0x8002"));
+    assert!(refusal(0x7fff, 0x7fff).unwrap().contains("limited members of partition 0x7fff"));
+}
+
+#[test]
+fn only_roce_v2_takes_the_lossless_class_unasked() {
+    let class = |port: &Port, traffic_class| {
+        connect(port, port, &Settings { traffic_class, ..Settings::default() }).unwrap()[0].traffic_class
+    };
+    let [v1, v2] = [V1, V2].map(|kind| roce("a", &[("::ffff:192.0.2.1", kind)]));
+    let tuned = Port { traffic_class: Some(160), ..v2.clone() };
+    assert_eq!([&v2, &tuned, &v1, &infiniband("a")].map(|port| class(port, None)), [106, 160, 0, 0]);
+    assert_eq!([0, 96].map(|asked| class(&tuned, Some(asked))), [0, 96]);
+}
+
+#[test]
+fn the_mtu_setting_only_lowers_and_rounds_down() {
+    let port = Port { mtu: 2048, ..infiniband("a") };
+    let mtu = |mtu| connect(&port, &port, &Settings { mtu, ..Settings::default() }).unwrap()[0].mtu_bytes();
+    assert_eq!([None, Some(4096), Some(1500), Some(256)].map(mtu), [2048, 2048, 1024, 256]);
 }
 
 /// The paths of a callee and of its caller, as the handshake makes them.
@@ -113,9 +149,9 @@ fn connect(callee: &Port, caller: &Port, settings: &Settings) -> Result<[Path; 2
     let mut ours = Address { queue_pair: 1, psn: 10, ..Address::of(callee, settings) };
     let theirs = Address { queue_pair: 2, psn: 20, ..Address::of(caller, settings) };
     let gids = ours.pair_gids(&theirs)?;
-    let there = ours.path_to(&theirs, gids, 1, 0)?;
+    let there = ours.path_to(&theirs, gids, callee, settings)?;
     ours.gids = vec![ours.gids[gids.0]];
-    Ok([there, theirs.path_to(&ours, (gids.1, 0), 1, 0)?])
+    Ok([there, theirs.path_to(&ours, (gids.1, 0), caller, settings)?])
 }
 
 /// The GID that each end sends from, having checked that the other end sends to it.
@@ -177,15 +213,21 @@ fn infiniband_goes_by_lid_at_the_smaller_mtu() {
 
 #[test]
 fn infiniband_takes_a_global_header_at_both_ends_if_either_needs_one() {
+    let other = Port { needs_global_header: true, ..infiniband("b") };
+    assert_eq!(paired([&infiniband("a"), &other], &Settings::default())[0].0, "fe80::1");
+}
+
+#[test]
+fn another_infiniband_subnet_is_refused() {
     let elsewhere = Port { gids: roce("", &[("fec0:0:0:1::2", V1)]).gids, ..infiniband("b") };
-    for other in [elsewhere, Port { needs_global_header: true, ..infiniband("b") }] {
-        assert_eq!(paired([&infiniband("a"), &other], &Settings::default())[0].0, "fe80::1");
-    }
+    let refusal = connect(&infiniband("a"), &elsewhere, &Settings::default()).unwrap_err();
+    assert!(refusal.contains("subnets, 0xfe80000000000000 and 0xfec0000000000001"), "{refusal}");
 }
 
 #[test]
 fn a_malformed_address_makes_no_path() {
-    let ours = Address::of(&infiniband("a"), &Settings::default());
+    let (port, usual) = (&infiniband("a"), &Settings::default());
+    let ours = Address::of(port, usual);
     let flaws: [fn(&mut Address); 7] = [
         |it| it.credits = 0,
         |it| it.credits = 257,
@@ -198,7 +240,9 @@ fn a_malformed_address_makes_no_path() {
     for flaw in flaws {
         let mut theirs = ours.clone();
         flaw(&mut theirs);
-        assert!(ours.path_to(&theirs, (0, 0), 1, 0).is_err(), "{theirs:?}");
+        assert!(ours.path_to(&theirs, (0, 0), port, usual).is_err(), "{theirs:?}");
     }
-    assert!(ours.path_to(&ours, (0, 0), 1, 0).is_ok() && ours.path_to(&ours, (1, 0), 1, 0).is_err());
+    assert!(
+        ours.path_to(&ours, (0, 0), port, usual).is_ok() && ours.path_to(&ours, (1, 0), port, usual).is_err()
+    );
 }

@@ -51,7 +51,8 @@ extern struct settings {
     const struct profile *card;
     unsigned rank;
     const char *ports, *changes, *faults;
-    uint64_t path_mtu, rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
+    uint64_t path_mtu, inbound_mtu;
+    uint64_t rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
     uint64_t hide_sysfs, summary;
 } settings;
 

@@ -129,6 +129,11 @@ static void count_unacknowledged(const struct ibv_async_event *event, int change
 int ibv_get_async_event(struct ibv_context *verbs, struct ibv_async_event *event)
 {
     struct context *context = (struct context *) verbs;
+    {
+        /* As in port_of. */
+        LOCKED;
+        make_changes();
+    }
     for (enum source source; (source = next_news(&context->events, event));) {
         if (source == OWN_NEWS || take_real_event(context, event)) {
             count_unacknowledged(event, 1);

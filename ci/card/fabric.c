@@ -14,7 +14,7 @@ enum { LAST_NUMBER = 1 << 20 };
 struct end {
     bool is_connected;
     struct place place;
-    uint16_t pkey, widest_packet;
+    uint16_t pkey, widest_packet, widest_inbound;
     uint32_t peer;
     struct ibv_ah_attr path;
 };
@@ -60,7 +60,8 @@ void publish(const struct qp *qp)
     else
         write_entry(qp->verbs.qp_num,
                     (struct end) { true, qp->port->place, qp->port->pkeys[it->pkey_index],
-                                   MIN(settings.path_mtu, qp->port->mtu), it->dest_qp_num, it->ah_attr });
+                                   MIN(settings.path_mtu, qp->port->mtu), settings.inbound_mtu,
+                                   it->dest_qp_num, it->ah_attr });
 }
 
 /* Whether the header's destination is one of the port's GIDs, of the same kind as its source. */
@@ -118,7 +119,8 @@ int widest_packet(struct qp *qp)
         bool is_open = reaches(&here, &there) && reaches(&there, &here) && there.peer == qp->verbs.qp_num &&
             share_partition(here.pkey, there.pkey);
         qp->versions = versions;
-        return qp->widest_packet = is_open ? MIN(here.widest_packet, there.widest_packet) : -1;
+        int widest = MIN(here.widest_packet, there.widest_packet);
+        return qp->widest_packet = is_open ? MIN(widest, there.widest_inbound) : -1;
     }
     return -1;
 }

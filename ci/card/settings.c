@@ -23,6 +23,7 @@ static const struct variable {
     { PREFIX "_FAULTS", .text = &settings.faults },
     { PREFIX "_SEED", NULL, &settings.seed, 0, 0, UINT64_MAX },
     { PREFIX "_PATH_MTU", NULL, &settings.path_mtu, 4096, 0, 4096 },
+    { PREFIX "_INBOUND_MTU", NULL, &settings.inbound_mtu, 4096, 0, 4096 },
     { PREFIX "_RTR_TIMEOUTS", NULL, &settings.rtr_timeouts, 0, 0, UINT32_MAX },
     { PREFIX "_QUEUE_PAIRS", NULL, &settings.queue_pairs, UNSET, 0, UINT32_MAX },
     { PREFIX "_PIN_LIMIT", NULL, &settings.pin_limit, UNSET, 0, UINT64_MAX },

@@ -1,10 +1,15 @@
 //! Any bytes, as a business card and as each part of the handshake.
 
+use std::sync::LazyLock;
+
 use ferry::card::{Card, MAX_LEN, Secret, VERSION};
-use ferry::transport::handshake::{Hello, Ready, Reply, check_preamble, decode, encode, preamble};
+use ferry::config::Settings;
+use ferry::transport::handshake::{Hello, Reply, Sequel, check_preamble, decode, encode, preamble};
 use ferry::transport::tcp::routes::Routes;
 use ferry::transport::verbs::Address;
-use ferry::transport::verbs::port::Gid;
+use ferry::transport::verbs::port::{Gid, Port};
+
+static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::default);
 
 pub fn check(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
@@ -29,8 +34,11 @@ pub fn check(input: &[u8]) {
             check_address(&address, gid.into());
         }
     }
-    if let Ok(ready) = decode::<Ready>(input) {
-        assert_eq!(decode::<Ready>(&encode(&ready)[2..]).unwrap(), ready);
+    if let Ok(sequel) = decode::<Sequel>(input) {
+        assert_eq!(decode::<Sequel>(&encode(&sequel)[2..]).unwrap(), sequel);
+        if let Sequel::Again(address) = sequel {
+            check_address(&address, 0);
+        }
     }
 }
 
@@ -50,7 +58,7 @@ fn check_address(theirs: &Address, chosen_gid: usize) {
         ..theirs.clone()
     };
     for gids in ours.pair_gids(theirs).into_iter().chain([(chosen_gid, 0)]) {
-        if let Ok(path) = ours.path_to(theirs, gids, 1, 0) {
+        if let Ok(path) = ours.path_to(theirs, gids, &Port::default(), &SETTINGS) {
             assert!((1..=5).contains(&path.mtu) && 128 << path.mtu <= theirs.mtu);
             assert!(path.queue_pair < 1 << 24 && path.receive_psn < 1 << 24);
             assert!(theirs.credits > 0 && theirs.max_message > 0);

@@ -13,7 +13,7 @@ use super::tcp::routes::Routes;
 use super::tcp::socket::{describe_loss, read_up_to, send_all};
 use super::tcp::{Dial, Task};
 use super::traits::{Answer, CallId, Caller, PeerId, Signal, Signals};
-use super::verbs::Rail;
+use super::verbs::{MAX_MTU, Rail, Setback};
 use crate::card::Card;
 use crate::config::{Settings, TransportChoice};
 
@@ -28,8 +28,17 @@ pub struct Means<'a> {
 }
 
 impl Means<'_> {
-    fn rail(&mut self) -> Result<&mut Rail, String> {
-        self.rail.as_deref_mut().map_err(|why| why.to_string())
+    /// Its alarms come first: the port may have changed since the program last let ferry poll.
+    fn rail(&mut self) -> Result<&mut Rail, Setback> {
+        let rail = self.rail.as_deref_mut().map_err(|why| Setback::from(*why))?;
+        rail.handle_alarms(self.signals);
+        Ok(rail)
+    }
+
+    fn probe(&mut self, peer: PeerId) {
+        if let Ok(rail) = &mut self.rail {
+            rail.probe(peer, self.signals);
+        }
     }
 
     fn release_queue_pair(&mut self, peer: PeerId) {
@@ -49,7 +58,9 @@ pub struct Opened {
     pub peer: PeerId,
     pub socket: WatchedSocket,
     /// Whether its queue pair works, or why its socket must carry its messages.
-    pub verbs: Result<(), String>,
+    pub verbs: Result<(), Setback>,
+    /// The MTU that a call of ours had to come down to.
+    pub narrowed_to: Option<u32>,
     /// Who is at the other end, for a notice.
     pub whom: String,
 }
@@ -59,6 +70,8 @@ struct Attempt {
     dialogue: Dialogue,
     /// For a call of ours, until it is answered: the other addresses, and what to do with this socket.
     dial: Option<(Dial, Task)>,
+    /// When to offer another queue pair.
+    next_offer: Option<Duration>,
     liveness: Liveness,
     whom: String,
 }
@@ -127,6 +140,7 @@ impl Connector {
                     dialogue: Dialogue::call(self.requires_verbs),
                     whom: format!("a peer at {}", dial.address().ip()),
                     dial: Some((dial, task)),
+                    next_offer: None,
                     liveness: Liveness::default(),
                 };
                 self.begin(peer, attempt, Vec::new(), means);
@@ -185,7 +199,7 @@ impl Connector {
         };
         self.begin(
             peer,
-            Attempt { socket, dialogue, dial: None, liveness: Liveness::default(), whom },
+            Attempt { socket, dialogue, dial: None, next_offer: None, liveness: Liveness::default(), whom },
             actions,
             means,
         );
@@ -218,9 +232,19 @@ impl Connector {
         self.act(peer, actions, means);
     }
 
-    pub fn probed(&mut self, peer: PeerId, outcome: Result<(), String>, means: &mut Means<'_>) {
+    pub fn probed(&mut self, peer: PeerId, outcome: Result<(), Setback>, means: &mut Means<'_>) {
+        self.tell(peer, means, |dialogue, _| dialogue.probed(outcome));
+    }
+
+    /// Gives a dialogue some news, and does what it asks.
+    fn tell(
+        &mut self,
+        peer: PeerId,
+        means: &mut Means<'_>,
+        news: impl FnOnce(&mut Dialogue, &mut Means<'_>) -> Vec<Action>,
+    ) {
         let Some(attempt) = self.attempts.get_mut(&peer) else { return };
-        let actions = attempt.dialogue.probed(outcome);
+        let actions = news(&mut attempt.dialogue, means);
         self.act(peer, Ok(actions), means);
     }
 
@@ -235,17 +259,23 @@ impl Connector {
     fn carry_out(&mut self, peer: PeerId, action: Action, means: &mut Means<'_>) -> io::Result<()> {
         match action {
             Action::Send(bytes) => send_all(&self.attempts[&peer].socket, &bytes)?,
-            Action::Probe { theirs, our_gid } => {
+            Action::Offer(pause) => {
+                self.attempts.get_mut(&peer).expect("it has an attempt").next_offer = Some(means.now + pause);
+            }
+            Action::Accept(theirs) => self.tell(peer, means, |dialogue, means| {
+                dialogue.accepted(means.rail().and_then(|rail| rail.accept(peer, &theirs)))
+            }),
+            Action::Connect { theirs, our_gid } => {
                 match means.rail().and_then(|rail| rail.connect(peer, &theirs, (our_gid, 0))) {
-                    Err(why) => self.probed(peer, Err(why), means),
-                    Ok(()) => {
-                        means.rail.iter_mut().for_each(|rail| rail.links_mut().probe(peer, means.signals))
-                    }
+                    Ok(()) => means.probe(peer),
+                    Err(setback) => self.probed(peer, Err(setback), means),
                 }
             }
+            Action::Probe => means.probe(peer),
             Action::Open(verbs) => {
-                let Attempt { socket, whom, .. } = *self.attempts.remove(&peer).expect("it has an attempt");
-                self.opened.push(Opened { peer, socket, verbs, whom });
+                let Attempt { socket, dialogue, whom, .. } =
+                    *self.attempts.remove(&peer).expect("it has an attempt");
+                self.opened.push(Opened { peer, socket, verbs, narrowed_to: dialogue.narrowed_to(), whom });
             }
             Action::Fail(cause) => {
                 self.release(peer);
@@ -267,6 +297,11 @@ impl Connector {
     pub fn tick(&mut self, means: &mut Means<'_>) {
         self.listener.tick(means.now, means.signals);
         let now = means.now;
+        for peer in self.select(|attempt| attempt.next_offer.take_if(|due| *due <= now).is_some()) {
+            self.tell(peer, means, |dialogue, means| {
+                dialogue.offered(means.rail().and_then(|rail| rail.offer(peer, dialogue.mtu())))
+            });
+        }
         let is_overdue =
             |attempt: &Attempt| attempt.dial.as_ref().is_some_and(|(dial, _)| dial.is_overdue(now));
         for peer in self.select(|attempt| is_overdue(attempt)) {
@@ -317,7 +352,7 @@ impl Attempt {
                 *task = Task::AwaitReply;
                 let greeting = dial.greet(means.now, |card, caller| {
                     let verbs = if card.has_verbs {
-                        means.rail().and_then(|rail| rail.offer(peer))
+                        means.rail().and_then(|rail| rail.offer(peer, MAX_MTU))
                     } else {
                         Err(NO_PORT.into())
                     };

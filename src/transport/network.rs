@@ -223,7 +223,7 @@ impl Network {
         }
     }
 
-    fn carry(&mut self, Opened { peer, socket, verbs, whom }: Opened) {
+    fn carry(&mut self, Opened { peer, socket, verbs, narrowed_to, whom }: Opened) {
         log::debug!("connected to {whom} over {}", if verbs.is_ok() { "verbs" } else { "TCP" });
         self.signals.push_back(Signal::Opened(peer));
         let Err(why) = verbs else {
@@ -231,14 +231,19 @@ impl Network {
             self.stats.verbs_connections += 1;
             self.stats.verbs_connections_total += 1;
             self.sentinels.add(peer, socket);
-            return links(&mut self.rail).open(peer, &mut self.signals);
+            if let Some(mtu) = narrowed_to {
+                self.notices.once("narrow path", || {
+                    format!("the path to {whom} loses large packets, so it uses an MTU of {mtu}: mend it, or set {PREFIX}MTU")
+                });
+            }
+            return self.rail.iter_mut().for_each(|rail| rail.open(peer, &mut self.signals));
         };
         self.carriers.set(peer, Carrier::Tcp);
         self.stats.tcp_connections += 1;
         self.stats.tcp_connections_total += 1;
         self.streams.add(peer, socket);
         if let Ok(rail) = &mut self.rail {
-            rail.release(peer);
+            rail.give_up(peer, why.kind);
             self.notices.once("fallback", || format!("using TCP instead of verbs to reach {whom}: {why}"));
         }
     }
@@ -271,7 +276,9 @@ impl Network {
 
     #[cold]
     fn finish_probes(&mut self) {
-        while let Some((peer, outcome)) = self.rail.as_mut().ok().and_then(|it| it.links_mut().next_probe()) {
+        while let Ok(rail) = &mut self.rail
+            && let Some((peer, outcome)) = rail.next_probe(&mut self.signals)
+        {
             self.connecting(|connector, means| connector.probed(peer, outcome, means));
         }
     }

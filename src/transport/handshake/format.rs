@@ -1,7 +1,8 @@
 //! The handshake's messages.
 //!
 //! The caller sends a preamble (magic, version, the callee's secret) and a [`Hello`]; the callee answers with a
-//! [`Reply`]; the caller ends with [`Ready`]. Each is a 16-bit length and that many bytes of postcard.
+//! [`Reply`]; the caller probes the path and sends a [`Sequel`], which gets a reply too unless it gives verbs up.
+//! Each is a 16-bit length and that many bytes of postcard.
 
 use std::io;
 
@@ -9,10 +10,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::card::Secret;
 use crate::transport::traits::Caller;
-use crate::transport::verbs::Address;
+use crate::transport::verbs::{Address, Setback};
 
 /// Covers the handshake, the frames and the chunks.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 
 const MAGIC: &[u8; 6] = b"ferry\n";
 pub const PREAMBLE_LEN: usize = 24;
@@ -26,7 +27,7 @@ pub const WRONG_SECRET: &str = "another process listens there";
 pub struct Hello {
     pub caller: Caller,
     /// The caller's queue pair, or why it offers none.
-    pub verbs: Result<Address, String>,
+    pub verbs: Result<Address, Setback>,
 }
 
 /// `Refused` must stay first, and as it is: it is how two versions tell each other that they differ.
@@ -34,12 +35,18 @@ pub struct Hello {
 pub enum Reply {
     Refused(String),
     /// With the callee's queue pair and which of the caller's GIDs it chose, or why it offers none.
-    Welcome(Result<(Address, u8), String>),
+    Welcome(Result<(Address, u8), Setback>),
+    /// Whether the callee's full packets reach the caller. If so, the connection is open.
+    Probed(Result<(), Setback>),
 }
 
-/// Whether the caller could reach the callee's queue pair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ready(pub Result<(), String>);
+pub enum Sequel {
+    /// The caller's full packets reach the callee, or this is why the socket must carry the messages.
+    Ready(Result<(), Setback>),
+    /// A new queue pair, in place of the last.
+    Again(Address),
+}
 
 pub fn preamble(secret: &Secret) -> Vec<u8> {
     [MAGIC.as_slice(), &WIRE_VERSION.to_le_bytes(), &secret.0].concat()

@@ -5,6 +5,7 @@
 mod dialogue;
 mod format;
 mod introduction;
+mod retries;
 
 pub use dialogue::{Action, Dialogue};
 pub use format::*;

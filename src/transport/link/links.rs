@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::chunk::{CELL_LEN, HEADER_LEN, Header};
 use super::receiver::Receiver;
 use super::ring::{self, Body, Ring};
-use super::sender::{Hold, Sender, Write};
+use super::sender::{Hold, Probe, Sender, Write};
 use super::shared::SharedWire;
 use super::wire::{Completion, Wire};
 use crate::memory::Slot;
@@ -130,8 +130,12 @@ impl<W: Wire> Links<W> {
     }
 
     /// Finds out whether packets really get there and back: see [`Self::next_probe`].
-    pub fn probe(&mut self, peer: PeerId, signals: &mut Signals) {
-        find(&mut self.links, peer).sender.probe();
+    pub fn probe(&mut self, peer: PeerId, probe: Probe, signals: &mut Signals) {
+        let link = find(&mut self.links, peer);
+        match &link.failure {
+            Some(cause) => self.probes.push((peer, Err(cause.to_string()))),
+            None => link.sender.probe(probe),
+        }
         self.post(peer, signals);
     }
 

@@ -14,5 +14,5 @@ mod shared;
 mod wire;
 
 pub use links::{Links, Tuning};
-pub use sender::Write;
+pub use sender::{Probe, Write};
 pub use wire::*;

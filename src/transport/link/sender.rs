@@ -21,6 +21,20 @@ pub struct Write {
     pub to: Remote,
 }
 
+/// A write that only tries the path. The peer's device answers it alone, and it takes no receive buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub from: Remote,
+    pub len: usize,
+    pub to: Remote,
+}
+
+impl Probe {
+    /// It needs no key.
+    pub const EMPTY: Self =
+        Self { from: Remote { address: 0, key: 0 }, len: 0, to: Remote { address: 0, key: 0 } };
+}
+
 /// What waits for a posted request to be done.
 #[derive(Clone, Copy)]
 pub enum Hold {
@@ -49,7 +63,7 @@ pub struct Sender {
     filling: Option<Chunk>,
     sealed: VecDeque<Chunk>,
     writes: VecDeque<Write>,
-    owes_probe: bool,
+    probe: Option<Box<Probe>>,
     buffers_held: usize,
     is_stalled: bool,
 
@@ -159,8 +173,8 @@ impl Sender {
         self.writes.push_back(write);
     }
 
-    pub fn probe(&mut self) {
-        self.owes_probe = true;
+    pub fn probe(&mut self, probe: Probe) {
+        self.probe = Some(probe.into());
     }
 
     #[inline]
@@ -175,7 +189,7 @@ impl Sender {
 
     #[inline]
     pub fn has_unposted(&self) -> bool {
-        !self.sealed.is_empty() || !self.writes.is_empty() || self.credit.is_owed() || self.owes_probe
+        !self.sealed.is_empty() || !self.writes.is_empty() || self.credit.is_owed() || self.probe.is_some()
     }
 
     /// Asks for a completion after the last request, and says whether all of them are done.
@@ -257,13 +271,9 @@ impl Sender {
         } else if self.credit.is_owed() {
             // It needs no credit and no buffer of ours, so two peers that have both run out still get going.
             (Operation { immediate: Some(self.credit.announce()), ..plain }, Payload::Empty, None)
-        } else if std::mem::take(&mut self.owes_probe) {
-            // An empty write needs no key and no receive buffer: the peer's device answers it alone.
-            (
-                Operation { remote: Some(Remote { address: 0, key: 0 }), ..plain },
-                Payload::Empty,
-                Some(Hold::Probe),
-            )
+        } else if let Some(probe) = self.probe.take() {
+            let payload = if probe.len > 0 { Payload::Pinned(probe.from, probe.len) } else { Payload::Empty };
+            (Operation { remote: Some(probe.to), ..plain }, payload, Some(Hold::Probe))
         } else {
             self.next_piece()
         }

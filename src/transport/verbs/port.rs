@@ -9,6 +9,9 @@ use super::placement::Placement;
 use super::sys::{self, Context, Device};
 use crate::config::{PREFIX, Settings};
 
+/// The bit of a partition key without which a port can talk only to those that have it.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum LinkLayer {
     #[default]
@@ -40,6 +43,8 @@ pub struct Port {
     pub needs_global_header: bool,
     pub gids: Vec<Gid>,
     pub pkeys: Vec<u16>,
+    /// The traffic class that the site has set for all of the port's RoCE traffic.
+    pub traffic_class: Option<u8>,
     pub numa_node: Option<u32>,
     /// Why ferry cannot use it, whatever the settings.
     pub defect: Option<String>,
@@ -75,49 +80,25 @@ fn ports_of(device: &Device) -> Vec<Port> {
 }
 
 fn read_port(device: &Device, context: &Context, limits: &ibv_device_attr, number: u8) -> sys::Result<Port> {
-    const LINK_LAYER_ETHERNET: u8 = 2;
-    const GRH_REQUIRED: u8 = 1;
     let sysfs = |name: &str| std::fs::read_to_string(device.sysfs.join(name)).unwrap_or_default();
-    let attributes = context.port(number)?;
-    let gids = (0..=u8::MAX).take(attributes.gid_tbl_len as usize).filter_map(|index| {
-        let address = context.gid(number, index)?.into();
-        Some(Gid {
-            index,
-            address,
-            is_roce_v2: sysfs(&format!("ports/{number}/gid_attrs/types/{index}")).contains("v2"),
-        })
-    });
     let is_capable = device.is_infiniband_transport && limits.max_srq > 0;
-    Ok(Port {
+    let mut port = Port {
         device: device.name.clone(),
         number,
-        state: match attributes.state {
-            ibv_port_state::IBV_PORT_ACTIVE => "active",
-            ibv_port_state::IBV_PORT_INIT => "init",
-            ibv_port_state::IBV_PORT_ARMED => "armed",
-            _ => "down",
-        },
-        link_layer: if attributes.link_layer == LINK_LAYER_ETHERNET {
-            LinkLayer::Ethernet
-        } else {
-            LinkLayer::InfiniBand
-        },
         rate_gbps: sysfs(&format!("ports/{number}/rate"))
             .split(' ')
             .next()
             .and_then(|it| it.parse().ok())
             .unwrap_or(0.0),
-        mtu: 128 << attributes.active_mtu.clamp(1, 5),
-        max_message: attributes.max_msg_sz,
-        lid: attributes.lid,
-        manager_lid: attributes.sm_lid,
-        needs_global_header: attributes.flags & GRH_REQUIRED != 0,
-        gids: gids.collect(),
-        pkeys: (0..attributes.pkey_tbl_len).map_while(|index| context.pkey(number, index)).collect(),
+        traffic_class: sysfs(&format!("tc/{number}/traffic_class"))
+            .lines()
+            .find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok()),
         numa_node: sysfs("device/numa_node").trim().parse().ok(),
         defect: (!is_capable)
             .then(|| "it is not an InfiniBand or RoCE device with shared receive queues".into()),
-    })
+        ..Port::default()
+    };
+    port.refresh(context).map(|()| port)
 }
 
 impl Port {
@@ -125,15 +106,46 @@ impl Port {
         format!("{}:{}", self.device, self.number)
     }
 
-    pub fn pkey_index(&self, settings: &Settings) -> Option<u16> {
-        const FULL_MEMBER: u16 = 0x8000;
-        let Some(wanted) = settings.pkey else { return Some(0) };
-        let find = |key: u16| self.pkeys.iter().position(|&it| it == key && it & !FULL_MEMBER != 0);
-        find(wanted | FULL_MEMBER).or(find(wanted & !FULL_MEMBER)).map(|index| index as u16)
+    /// Reads what can change while the port is in use.
+    pub(super) fn refresh(&mut self, context: &Context) -> sys::Result<()> {
+        const LINK_LAYER_ETHERNET: u8 = 2;
+        const GRH_REQUIRED: u8 = 1;
+        let (number, attributes) = (self.number, context.port(self.number)?);
+        self.state = match attributes.state {
+            ibv_port_state::IBV_PORT_ACTIVE => "active",
+            ibv_port_state::IBV_PORT_INIT => "init",
+            ibv_port_state::IBV_PORT_ARMED => "armed",
+            _ => "down",
+        };
+        let is_ethernet = attributes.link_layer == LINK_LAYER_ETHERNET;
+        self.link_layer = if is_ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
+        self.mtu = 128 << attributes.active_mtu.clamp(1, 5);
+        self.max_message = attributes.max_msg_sz;
+        (self.lid, self.manager_lid) = (attributes.lid, attributes.sm_lid);
+        self.needs_global_header = attributes.flags & GRH_REQUIRED != 0;
+        let gid = |index| {
+            let (address, is_roce_v2) = context.gid(number, index)?;
+            Some(Gid { index, address: address.into(), is_roce_v2 })
+        };
+        self.gids = (0..=u8::MAX).take(attributes.gid_tbl_len as usize).filter_map(gid).collect();
+        self.pkeys = (0..attributes.pkey_tbl_len).map_while(|index| context.pkey(number, index)).collect();
+        Ok(())
+    }
+
+    /// The index and the key of the partition to use: the first that will do, as a full member if possible.
+    pub fn partition(&self, settings: &Settings) -> Option<(u16, u16)> {
+        if self.link_layer == LinkLayer::Ethernet && settings.pkey.is_none() {
+            return Some((0, u16::MAX));
+        }
+        let will_do = |key: u16| {
+            key & !FULL_MEMBER != 0 && settings.pkey.is_none_or(|wanted| (wanted ^ key) & !FULL_MEMBER == 0)
+        };
+        let entries = (0..).zip(self.pkeys.iter().copied());
+        entries.filter(|&(_, key)| will_do(key)).min_by_key(|&(_, key)| key & FULL_MEMBER == 0)
     }
 
     /// Why it cannot be used with these settings.
-    fn obstacle(&self, settings: &Settings) -> Option<String> {
+    pub(super) fn obstacle(&self, settings: &Settings) -> Option<String> {
         if !settings.devices.allows(&self.device, self.number) {
             Some(format!("{PREFIX}DEVICES leaves it out"))
         } else if self.defect.is_some() {
@@ -149,8 +161,11 @@ impl Port {
             Some(format!("it has no GID at index {index} ({PREFIX}GID_INDEX); it has {indexes:?}"))
         } else if self.gids.is_empty() {
             Some("it has no GID: give its interface an address".into())
-        } else if self.pkey_index(settings).is_none() {
-            Some(format!("it is not in partition {:#06x} ({PREFIX}PKEY)", settings.pkey.unwrap_or(0)))
+        } else if self.partition(settings).is_none() {
+            Some(match settings.pkey {
+                Some(key) => format!("it is not in partition {key:#06x} ({PREFIX}PKEY)"),
+                None => "it is in no partition: check the subnet manager".into(),
+            })
         } else {
             None
         }
@@ -162,13 +177,18 @@ impl Port {
         (is_addressed, (self.rate_gbps * 10.0) as u64, self.link_layer)
     }
 
-    fn fabric(&self) -> Option<(u16, u128)> {
-        let prefix = self.gids.first().map_or(0, |gid| gid.address.to_bits() >> 64);
+    fn fabric(&self) -> Option<(u16, u64)> {
+        let prefix = self.gids.first().map_or(0, Gid::prefix);
         (self.link_layer == LinkLayer::InfiniBand).then_some((self.manager_lid, prefix))
     }
 }
 
 impl Gid {
+    /// On InfiniBand, it names the subnet.
+    pub fn prefix(&self) -> u64 {
+        (self.address.to_bits() >> 64) as u64
+    }
+
     pub fn is_routable(&self) -> bool {
         !self.address.to_ipv4_mapped().map_or(self.address.is_unicast_link_local(), |v4| v4.is_link_local())
     }

@@ -150,7 +150,7 @@ impl QueuePair {
             (it.ah_attr.dlid, it.ah_attr.sl, it.ah_attr.port_num) =
                 (path.lid, settings.service_level, path.port);
             if let Some((sgid_index, raw)) = path.global {
-                let (dgid, traffic_class) = (ibv_gid { raw }, settings.traffic_class);
+                let (dgid, traffic_class) = (ibv_gid { raw }, path.traffic_class);
                 it.ah_attr.is_global = 1;
                 it.ah_attr.grh =
                     ibv_global_route { dgid, flow_label: 0, sgid_index, hop_limit: 64, traffic_class };

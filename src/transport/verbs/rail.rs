@@ -4,20 +4,24 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_sys::ibv_port_state::IBV_PORT_ACTIVE;
 use rustc_hash::FxHashMap;
 
-use super::address::Address;
+use super::address::{Address, MAX_MTU};
+use super::history::{History, RemotePort};
+use super::live_port::LivePort;
 use super::pinning::Pinning;
 use super::port::Port;
+use super::probe::{Ladder, ProbePage};
+use super::setback::{Setback, SetbackKind};
 use super::sys::{self, Alarm, Domain, VerbsError};
 use super::wire::ReliableWire;
 use crate::config::Settings;
 use crate::memory::page_size;
 use crate::stats::Stats;
+use crate::transport::clock;
 use crate::transport::link::chunk::CELL_LEN;
 use crate::transport::link::{Links, Tuning};
-use crate::transport::traits::{PeerId, Signals};
+use crate::transport::traits::{PeerId, Remote, Signals};
 
 const BUSY_CHUNKS: u32 = 16;
 const MAX_ALARMS: usize = 32;
@@ -26,13 +30,24 @@ const MAX_ALARMS: usize = 32;
 pub struct Rail {
     links: Links<ReliableWire>,
     pinning: Pinning,
+    probe_page: ProbePage,
     domain: Arc<Domain>,
-    port: Port,
+    port: LivePort,
     settings: Settings,
-    /// Our end of each queue pair that is not connected yet.
-    offered: FxHashMap<PeerId, Address>,
-    /// Why no connection can be made just now.
-    outage: Option<String>,
+    offers: FxHashMap<PeerId, Offer>,
+    history: History,
+    /// Why no connection can be made any more.
+    failure: Option<String>,
+}
+
+/// A queue pair whose connection is not open yet.
+struct Offer {
+    ours: Address,
+    /// The port's, when the address was taken from it.
+    generation: u32,
+    remote: Option<RemotePort>,
+    /// Once it is connected.
+    ladder: Option<Ladder>,
 }
 
 impl Rail {
@@ -43,6 +58,8 @@ impl Rail {
         let vanished =
             VerbsError { verb: "ibv_get_device_list", source: std::io::ErrorKind::NotFound.into() };
         let domain = Domain::new(device.ok_or(vanished)?.context?)?;
+        // First, since the pools take what locked memory is left.
+        let probe_page = ProbePage::new(&domain)?;
         let wire = ReliableWire::new(&domain, port.name(), settings)?;
         let tuning =
             Tuning { credits: settings.credits as u32, rings: settings.rings, busy_chunks: BUSY_CHUNKS };
@@ -50,16 +67,18 @@ impl Rail {
         Ok(Self {
             links: Links::new(wire, tuning),
             pinning: Pinning::new(&domain, settings, settings.rings * ring_len),
+            probe_page,
             domain,
-            port,
+            port: LivePort::new(port),
             settings: settings.clone(),
-            offered: FxHashMap::default(),
-            outage: None,
+            offers: FxHashMap::default(),
+            history: History::default(),
+            failure: None,
         })
     }
 
     pub fn name(&self) -> String {
-        self.port.name()
+        self.port.port().name()
     }
 
     #[inline(always)]
@@ -76,12 +95,13 @@ impl Rail {
         &mut self.pinning
     }
 
-    /// Makes a queue pair for a peer, and returns what that peer must know.
-    pub fn offer(&mut self, peer: PeerId) -> Result<Address, String> {
+    /// Makes a queue pair for a peer, with this MTU at most, and returns what that peer must know.
+    pub fn offer(&mut self, peer: PeerId, mtu: u32) -> Result<Address, Setback> {
         self.release(peer);
-        if let Some(outage) = self.outage.as_deref().or(self.links.wire().failure()) {
-            return Err(outage.into());
+        if let Some(failure) = self.failure.as_deref().or(self.links.wire().failure()) {
+            return Err(failure.into());
         }
+        self.port.check(self.domain.context(), &self.settings, clock::coarse())?;
         let queue_pair = loop {
             match self.links.wire_mut().create_channel(peer) {
                 // A real card pins each send queue, and idle registrations may be holding the room for it.
@@ -91,36 +111,100 @@ impl Rail {
         };
         // A random start keeps stray packets of an earlier connection out of this one.
         let psn = getrandom::u32().unwrap_or(0) & 0xff_ffff;
-        let address =
-            Address { queue_pair: queue_pair.number(), psn, ..Address::of(&self.port, &self.settings) };
+        let Remote { address, key } = self.probe_page.target();
+        let mut ours = Address::of(self.port.port(), &self.settings);
+        (ours.queue_pair, ours.psn) = (queue_pair.number(), psn);
+        (ours.mtu, ours.probe_target) = (ours.mtu.min(mtu), (address, key));
         self.links.add(peer, queue_pair);
-        self.offered.insert(peer, address.clone());
-        Ok(address)
+        let generation = self.port.generation();
+        self.offers.insert(peer, Offer { ours: ours.clone(), generation, remote: None, ladder: None });
+        Ok(ours)
     }
 
     /// Takes up a caller's offer. Returns our end, and which of the caller's GIDs it is connected to.
-    pub fn accept(&mut self, peer: PeerId, theirs: &Address) -> Result<(Address, u8), String> {
-        let ours = self.offer(peer)?;
+    pub fn accept(&mut self, peer: PeerId, theirs: &Address) -> Result<(Address, u8), Setback> {
+        let ours = self.offer(peer, MAX_MTU)?;
         let gids = ours.pair_gids(theirs)?;
         self.connect(peer, theirs, gids)?;
         Ok((Address { gids: vec![ours.gids[gids.0]], ..ours }, gids.1 as u8))
     }
 
     /// Connects an offered queue pair, through our GID and the peer's at these positions.
-    pub fn connect(&mut self, peer: PeerId, theirs: &Address, gids: (usize, usize)) -> Result<(), String> {
-        let offer = self.offered.remove(&peer).zip(self.links.channel(peer));
-        let (ours, queue_pair) = offer.ok_or("no queue pair was offered")?;
-        let pkey_index = self.port.pkey_index(&self.settings).unwrap_or(0);
-        let path = ours.path_to(theirs, gids, self.port.number, pkey_index)?;
-        log::debug!("connecting over {}: {path:?}", self.name());
-        queue_pair.connect(&path, &self.settings).map_err(|error| format!("{error} on {}", self.name()))?;
-        let max_message = theirs.max_message.min(self.port.max_message).min(1 << 30);
+    pub fn connect(&mut self, peer: PeerId, theirs: &Address, gids: (usize, usize)) -> Result<(), Setback> {
+        let name = self.name();
+        let offer = self.offers.get_mut(&peer).zip(self.links.channel(peer));
+        let (offer, queue_pair) = offer.ok_or("no queue pair was offered")?;
+        if offer.generation != self.port.generation() {
+            return Err(SetbackKind::Outage.because(format!("the port {name} keeps changing")));
+        }
+        let path = offer.ours.path_to(theirs, gids, self.port.port(), &self.settings)?;
+        let remote = *offer.remote.insert(RemotePort { lid: theirs.lid, gid: theirs.gids[gids.1].address });
+        self.history.check(remote, path.mtu_bytes(), clock::coarse())?;
+        log::debug!("connecting over {name}: {path:?}");
+        queue_pair.connect(&path, &self.settings).map_err(|error| {
+            // On RoCE the kernel waits for ARP here, and for only a second.
+            let is_late = error.source.kind() == std::io::ErrorKind::TimedOut;
+            let kind = if is_late { SetbackKind::Unresolved } else { SetbackKind::Lasting };
+            kind.because(format!("{error} on {name}"))
+        })?;
+        let (address, key) = theirs.probe_target;
+        offer.ladder = Some(self.probe_page.ladder(Remote { address, key }, path.mtu_bytes()));
+        let max_message = theirs.max_message.min(offer.ours.max_message).min(1 << 30);
         self.links.connected(peer, theirs.credits.into(), max_message as usize);
         Ok(())
     }
 
+    /// Tries the path of a queue pair that is connected: see [`Self::next_probe`].
+    pub fn probe(&mut self, peer: PeerId, signals: &mut Signals) {
+        if let Some(Offer { ladder: Some(ladder), .. }) = self.offers.get(&peer) {
+            self.links.probe(peer, ladder.probe(), signals);
+        }
+    }
+
+    /// A peer whose path has been tried, and whether full packets get there.
+    pub fn next_probe(&mut self, signals: &mut Signals) -> Option<(PeerId, Result<(), Setback>)> {
+        loop {
+            let (peer, outcome) = self.links.next_probe()?;
+            if outcome.is_err() {
+                self.handle_alarms(signals);
+            }
+            let Some(Offer { ladder: Some(ladder), generation, .. }) = self.offers.get_mut(&peer) else {
+                continue;
+            };
+            match outcome {
+                Ok(()) if ladder.climb() => self.probe(peer, signals),
+                Ok(()) => return Some((peer, Ok(()))),
+                // A loss while our own port was changing says nothing about the path.
+                Err(cause) if *generation != self.port.generation() => {
+                    return Some((peer, Err(SetbackKind::Outage.because(cause))));
+                }
+                Err(cause) => return Some((peer, Err(ladder.fall(cause)))),
+            }
+        }
+    }
+
+    /// For a queue pair whose path has been tried from both ends.
+    pub fn open(&mut self, peer: PeerId, signals: &mut Signals) {
+        if let Some(Offer { remote: Some(remote), ladder: Some(ladder), .. }) = self.offers.remove(&peer)
+            && ladder.mtu() < self.port.port().mtu
+        {
+            self.history.note_mtu(remote, ladder.mtu());
+        }
+        self.links.open(peer, signals);
+    }
+
+    /// For a peer that goes over TCP instead.
+    pub fn give_up(&mut self, peer: PeerId, setback: SetbackKind) {
+        if let Some(Offer { remote: Some(remote), .. }) = self.offers.get(&peer)
+            && matches!(setback, SetbackKind::Unreachable | SetbackKind::Unresolved)
+        {
+            self.history.note_unreachable(*remote, clock::coarse());
+        }
+        self.release(peer);
+    }
+
     pub fn release(&mut self, peer: PeerId) {
-        self.offered.remove(&peer);
+        self.offers.remove(&peer);
         self.links.release(peer);
     }
 
@@ -141,16 +225,13 @@ impl Rail {
     pub fn handle_alarms(&mut self, signals: &mut Signals) {
         self.links.drain_completions(signals);
         let name = self.name();
-        let port_down = format!("the port {name} went down");
         for _ in 0..MAX_ALARMS {
             match self.domain.context().next_alarm() {
                 None => break,
-                // The news may be hours old, and the queue pairs can outlive a short outage.
-                Some(Alarm::PortDown(port)) if port == self.port.number && !self.is_port_active() => {
-                    self.fail(port_down.clone(), signals);
-                }
-                Some(Alarm::PortUp(port)) if port == self.port.number => {
-                    self.outage.take_if(|it| *it == port_down);
+                // Open queue pairs outlive a short outage, and their retry counters judge a long one.
+                Some(Alarm::PortChanged(number)) if number == self.port.port().number => {
+                    self.port.note_change();
+                    self.history = History::default();
                 }
                 Some(Alarm::Device(what)) => self.fail(format!("the device {name} failed: {what}"), signals),
                 Some(Alarm::QueuePair { number, what }) => {
@@ -163,13 +244,9 @@ impl Rail {
         }
     }
 
-    fn is_port_active(&self) -> bool {
-        self.domain.context().port(self.port.number).is_ok_and(|port| port.state == IBV_PORT_ACTIVE)
-    }
-
     fn fail(&mut self, cause: String, signals: &mut Signals) {
         self.links.fail_all(&cause, signals);
-        self.outage = Some(cause);
+        self.failure = Some(cause);
     }
 
     pub fn huge_bytes(&self) -> usize {

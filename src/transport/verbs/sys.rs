@@ -104,9 +104,12 @@ pub fn devices() -> Vec<Device> {
 
 /// What an asynchronous event means for ferry.
 pub enum Alarm {
-    PortDown(u8),
-    PortUp(u8),
-    QueuePair { number: u32, what: &'static str },
+    /// In its state, LID, GIDs or partitions.
+    PortChanged(u8),
+    QueuePair {
+        number: u32,
+        what: &'static str,
+    },
     Device(&'static str),
     Harmless,
 }
@@ -140,13 +143,28 @@ impl Context {
         }
     }
 
-    /// `None` for an empty entry.
-    pub fn gid(&self, port: u8, index: u8) -> Option<[u8; 16]> {
-        let mut gid = ibv_gid { raw: [0; 16] };
-        // SAFETY: the call fills in one GID, and every view of that union is plain bytes.
-        let raw =
-            unsafe { (ibv_query_gid(self.0.as_ptr(), port, index.into(), &mut gid) == 0).then_some(gid.raw) };
-        raw.filter(|raw| raw[8..] != [0; 8])
+    /// The GID, and whether it is for RoCE v2. `None` for an empty entry.
+    pub fn gid(&self, port: u8, index: u8) -> Option<([u8; 16], bool)> {
+        const ROCE_V2: u32 = 2;
+        unsafe extern "C" {
+            /// What the header's `ibv_query_gid_ex` calls, which rdma-sys leaves out.
+            fn _ibv_query_gid_ex(
+                context: *mut ibv_context,
+                port: u32,
+                index: u32,
+                entry: *mut c_void,
+                flags: u32,
+                entry_size: usize,
+            ) -> c_int;
+        }
+        // SAFETY: the entry is plain data, which the call fills in, and every view of a GID is plain bytes.
+        unsafe {
+            let mut entry: ibv_gid_entry = zeroed();
+            let (size, room) = (size_of_val(&entry), (&raw mut entry).cast());
+            let status = _ibv_query_gid_ex(self.0.as_ptr(), port.into(), index.into(), room, 0, size);
+            (status == 0 && entry.gid.raw[8..] != [0; 8])
+                .then_some((entry.gid.raw, entry.gid_type == ROCE_V2))
+        }
     }
 
     pub fn pkey(&self, port: u8, index: u16) -> Option<u16> {
@@ -183,9 +201,12 @@ impl Context {
             }
             let is = |kind: ibv_event_type| event.kind == kind as u32;
             let queue_pair = |what| Alarm::QueuePair { number: (*event.element.qp).qp_num, what };
+            let port = || Alarm::PortChanged(event.element.port_num as u8);
             let alarm = match () {
-                () if is(IBV_EVENT_PORT_ERR) => Alarm::PortDown(event.element.port_num as u8),
-                () if is(IBV_EVENT_PORT_ACTIVE) => Alarm::PortUp(event.element.port_num as u8),
+                () if is(IBV_EVENT_PORT_ERR) || is(IBV_EVENT_PORT_ACTIVE) => port(),
+                () if is(IBV_EVENT_LID_CHANGE) || is(IBV_EVENT_GID_CHANGE) || is(IBV_EVENT_PKEY_CHANGE) => {
+                    port()
+                }
                 () if is(IBV_EVENT_QP_FATAL) => queue_pair("a fatal error"),
                 () if is(IBV_EVENT_QP_REQ_ERR) => queue_pair("an invalid request"),
                 () if is(IBV_EVENT_QP_ACCESS_ERR) => queue_pair("an access violation"),
