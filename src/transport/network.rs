@@ -14,7 +14,7 @@ use super::tcp::interfaces::interfaces;
 use super::tcp::listener::Listener;
 use super::tcp::poller::{Poller, Readiness, Source};
 use super::tcp::routes::{Routes, routing_table};
-use super::tcp::sentinels::Sentinels;
+use super::tcp::sentinels::{Fall, Sentinels};
 use super::tcp::streams::Streams;
 use super::traits::*;
 use super::verbs::placement::Placement;
@@ -108,6 +108,19 @@ fn open_rail(
 fn links(rail: &mut Result<Box<Rail>, String>) -> &mut Links<ReliableWire> {
     let Ok(rail) = rail else { unreachable!("a link needs a rail") };
     rail.links_mut()
+}
+
+fn heed_sentinel(rail: &mut Result<Box<Rail>, String>, peer: PeerId, fall: Fall, signals: &mut Signals) {
+    let Ok(rail) = rail else { unreachable!("a sentinel needs a rail") };
+    match fall {
+        Fall::Peer(cause) => rail.links_mut().hang_up(peer, cause, signals),
+        Fall::Socket(error) => {
+            log::info!(
+                "the socket beside a verbs connection failed ({error}): watching that peer over verbs"
+            );
+            rail.watch(peer);
+        }
+    }
 }
 
 impl Network {
@@ -265,8 +278,8 @@ impl Network {
                     Carrier::None => self.connecting(|connector, means| connector.advance(peer, means)),
                     Carrier::Tcp => self.streams.wake(peer, is_readable, is_writable, &mut self.signals),
                     Carrier::Link => {
-                        if let Some(cause) = self.sentinels.read(peer) {
-                            links(&mut self.rail).hang_up(peer, cause, &mut self.signals);
+                        if let Some(fall) = self.sentinels.read(peer) {
+                            heed_sentinel(&mut self.rail, peer, fall, &mut self.signals);
                         }
                     }
                 },
@@ -293,9 +306,10 @@ impl Network {
             self.next_health_check = now + HEALTH_INTERVAL;
             self.connecting(Connector::check_health);
             self.streams.check_health(now, &mut self.signals);
-            self.sentinels.check_health(now, |peer, cause| {
-                links(&mut self.rail).hang_up(peer, cause, &mut self.signals)
-            });
+            self.sentinels
+                .check_health(now, |peer, fall| heed_sentinel(&mut self.rail, peer, fall, &mut self.signals));
+            // Those of open links, which no handshake waits for.
+            self.finish_probes();
         }
     }
 }

@@ -1,7 +1,7 @@
 """Paths and ports that a real fabric has and Soft-RoCE lacks, staged with the stand-in for cards."""
 
 import pytest
-from faults.common import heavy, refusal
+from faults.common import assert_survived, heavy, refusal
 
 pytestmark = pytest.mark.verbs
 
@@ -125,6 +125,21 @@ def test_arp_reply_that_never_comes_leaves_the_port_to_tcp(mpi):
     result = run(mpi, staging, "mlx5-roce", AUTO, ranks=3)
     assert_over_tcp(result, "timed out")
     assert each(result, "rtr_timeouts") == [11, 0, 0]
+
+
+@pytest.mark.parametrize("failure", ["reset", heavy("silence")])
+def test_link_outlives_its_socket_and_still_shows_a_death(mpi, failure):
+    options = {"settings": {"LINK_TIMEOUT": 2} | IMPATIENT, "mpiexec": ["-disable-auto-cleanup"]}
+    result = mpi.run("faults/management", failure, "unnoticed", card="mlx5-ib", check=False, **options)
+    assert_survived(result)
+    assert "retry counter exceeded" in result.stdout and "FAILED" not in result.stderr, result
+
+
+@pytest.mark.heavy
+def test_job_ends_well_without_its_sockets(mpi):
+    result = mpi.run("faults/management", "silence", settings={"LINK_TIMEOUT": 2})
+    assert sum("watching that peer" in line for line in result.log("info")) == 2, result
+    assert not result.log("warn"), result
 
 
 def test_roce_follows_the_sites_traffic_class(mpi):

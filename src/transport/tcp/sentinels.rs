@@ -8,6 +8,14 @@ use super::poller::WatchedSocket;
 use super::socket::{describe_loss, expect_silence};
 use crate::per_peer::{PeerId, PerPeer};
 
+/// A sentinel's last news.
+pub enum Fall {
+    /// The peer has gone, for this reason.
+    Peer(Box<str>),
+    /// Only the socket is known to have failed, and its network need not be the link's.
+    Socket(io::Error),
+}
+
 pub struct Sentinels {
     sockets: PerPeer<Option<(WatchedSocket, Liveness)>>,
     health: Health,
@@ -28,23 +36,28 @@ impl Sentinels {
         }
     }
 
-    /// For a socket that has become readable. Says why its peer has gone, if it has.
-    pub fn read(&mut self, peer: PeerId) -> Option<Box<str>> {
+    /// For a socket that has become readable.
+    pub fn read(&mut self, peer: PeerId) -> Option<Fall> {
         let (socket, _) = self.sockets.get_mut(peer)?.as_mut()?;
         let error = expect_silence(socket).err()?;
         socket.ignore();
-        Some(describe_loss(&error))
+        // A death closes the socket in good order. A reset may come from a firewall, or from a host that gave up first.
+        Some(if error.raw_os_error().is_some() {
+            Fall::Socket(error)
+        } else {
+            Fall::Peer(describe_loss(&error))
+        })
     }
 
     /// Shows each peer whose host has stopped answering.
-    pub fn check_health(&mut self, now: Duration, mut show: impl FnMut(PeerId, Box<str>)) {
+    pub fn check_health(&mut self, now: Duration, mut show: impl FnMut(PeerId, Fall)) {
         for peer in self.sockets.peers() {
             if let Some((socket, liveness)) = &mut self.sockets[peer]
                 && self.health.is_silent(liveness, socket, false, now)
             {
                 *liveness = Liveness::default();
                 socket.ignore();
-                show(peer, describe_loss(&io::ErrorKind::TimedOut.into()));
+                show(peer, Fall::Socket(io::ErrorKind::TimedOut.into()));
             }
         }
     }

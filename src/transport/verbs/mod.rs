@@ -1,6 +1,7 @@
 //! Verbs: one reliable queue pair for each peer, on one port, with queues and buffers that all of them share.
 
 mod address;
+mod heartbeats;
 mod history;
 mod live_port;
 mod open;

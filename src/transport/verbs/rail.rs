@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::address::{Address, MAX_MTU};
+use super::heartbeats::Heartbeats;
 use super::history::{History, RemotePort};
 use super::live_port::LivePort;
 use super::pinning::Pinning;
@@ -20,7 +21,7 @@ use crate::memory::page_size;
 use crate::stats::Stats;
 use crate::transport::clock;
 use crate::transport::link::chunk::CELL_LEN;
-use crate::transport::link::{Links, Tuning};
+use crate::transport::link::{Links, Probe, Tuning};
 use crate::transport::traits::{PeerId, Remote, Signals};
 
 const BUSY_CHUNKS: u32 = 16;
@@ -36,6 +37,7 @@ pub struct Rail {
     settings: Settings,
     offers: FxHashMap<PeerId, Offer>,
     history: History,
+    heartbeats: Heartbeats,
     /// Why no connection can be made any more.
     failure: Option<String>,
 }
@@ -73,6 +75,7 @@ impl Rail {
             settings: settings.clone(),
             offers: FxHashMap::default(),
             history: History::default(),
+            heartbeats: Heartbeats::default(),
             failure: None,
         })
     }
@@ -165,8 +168,9 @@ impl Rail {
     pub fn next_probe(&mut self, signals: &mut Signals) -> Option<(PeerId, Result<(), Setback>)> {
         loop {
             let (peer, outcome) = self.links.next_probe()?;
-            if outcome.is_err() {
-                self.handle_alarms(signals);
+            match outcome {
+                Ok(()) => self.heartbeats.answered(peer),
+                Err(_) => self.handle_alarms(signals),
             }
             let Some(Offer { ladder: Some(ladder), generation, .. }) = self.offers.get_mut(&peer) else {
                 continue;
@@ -203,13 +207,20 @@ impl Rail {
         self.release(peer);
     }
 
+    /// From now on, probes an open link from time to time, so that it fails if its peer has died.
+    pub fn watch(&mut self, peer: PeerId) {
+        self.heartbeats.start(peer);
+    }
+
     pub fn release(&mut self, peer: PeerId) {
+        self.heartbeats.stop(peer);
         self.offers.remove(&peer);
         self.links.release(peer);
     }
 
     pub fn tick(&mut self, now: Duration, signals: &mut Signals) {
         self.pinning.tick();
+        self.heartbeats.beat(now, |peer| self.links.probe(peer, Probe::EMPTY, signals));
         if self.links.wire_mut().tick(now) {
             self.links.drain_completions(signals);
             self.links.wire_mut().destroy_stopped(now);
