@@ -34,7 +34,7 @@ fn infiniband(device: &str) -> Port {
 /// The device that each of a node's first four ranks takes, or `-`.
 fn taken(ports: &[Port], settings: &Settings, numa_node: Option<u32>) -> String {
     let device = |local_rank| {
-        let verdicts = choose(ports, settings, &Placement { local_rank, numa_node });
+        let verdicts = choose(ports, settings, &Placement { local_rank, numa_node }, |_, _| true);
         assert!(verdicts.iter().filter(|verdict| verdict.is_none()).count() <= 1);
         verdicts.iter().position(Option::is_none).map_or("-", |index| &ports[index].device)
     };
@@ -49,7 +49,7 @@ fn assert_passed_over(port: Port, settings: &Settings, reason: &str) {
     };
     let ports = [port, good];
     assert_eq!(taken(&ports, settings, None), "bbbb", "{reason}");
-    let verdict = choose(&ports, settings, &Placement::default()).remove(0).unwrap();
+    let verdict = choose(&ports, settings, &Placement::default(), |_, _| true).remove(0).unwrap();
     assert!(verdict.contains(reason), "{verdict}");
 }
 
@@ -63,7 +63,8 @@ fn a_worse_port_is_passed_over_though_it_comes_first() {
     assert_passed_over(roce("a", &[]), usual, "it has no GID");
     let unaddressed = roce("a", &[("fe80::1", V2), ("::ffff:169.254.0.1", V2)]);
     assert_passed_over(Port { rate_gbps: 400.0, ..unaddressed }, usual, "no routable address");
-    assert_passed_over(roce("a", &[("::ffff:192.0.2.1", V2)]), usual, "another fabric");
+    let storage = Port { rate_gbps: 400.0, ..roce("a", &[("::ffff:192.0.2.1", V2)]) };
+    assert_passed_over(storage, usual, "b:1 is InfiniBand");
 }
 
 #[test]
@@ -98,6 +99,18 @@ fn ranks_spread_over_the_nearest_equal_ports_of_one_fabric() {
     assert_eq!(taken(&ports, usual, None), "acac");
     ports[0].rate_gbps = 200.0;
     assert_eq!(taken(&ports, usual, Some(1)), "aaaa", "speed counts for more than nearness");
+}
+
+#[test]
+fn a_rank_whose_port_does_not_reach_the_first_takes_the_first() {
+    let ports =
+        [("a", 0), ("b", 1), ("c", 1)].map(|(name, node)| Port { numa_node: Some(node), ..infiniband(name) });
+    let verdicts = |local_rank| {
+        let place = Placement { local_rank, numa_node: Some(1) };
+        choose(&ports, &Settings::default(), &place, |from, to| (&*from.device, &*to.device) == ("c", "a"))
+    };
+    assert_eq!(verdicts(0), [None, Some("it does not reach a:1".into()), Some("a:1 comes first".into())]);
+    assert_eq!(verdicts(1).iter().position(Option::is_none), Some(2));
 }
 
 #[test]

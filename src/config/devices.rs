@@ -32,6 +32,11 @@ impl DeviceFilter {
         self.0.position(|it| it.device.matches(device) && it.port.is_none_or(|it| it == port)).is_some()
     }
 
+    /// Whether a device is worth opening, which is the only way to learn what ports it has.
+    pub fn allows_some_port(&self, device: &str) -> bool {
+        (1..=u8::MAX).any(|port| self.allows(device, port))
+    }
+
     /// Whether the user asked for particular devices, and so expects there to be one.
     pub fn names_devices(&self) -> bool {
         self.0.includes()

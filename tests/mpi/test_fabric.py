@@ -44,6 +44,7 @@ def test_narrow_path_is_used_at_what_fits(mpi, staging, mtu, losses):
     assert [f"MTU of {mtu}" in notice for notice in result.log("warn")] == [True], result
 
 
+@pytest.mark.heavy
 def test_narrow_path_is_remembered_for_the_next_peer_on_that_port(mpi):
     staging = {"PATH_MTU_0": 1024, "PORTS_1": SHARED_PORT, "PORTS_2": SHARED_PORT}
     result = run(mpi, staging, "mlx5-roce", IMPATIENT, ranks=3)
@@ -54,6 +55,21 @@ def test_narrow_path_is_remembered_for_the_next_peer_on_that_port(mpi):
 def test_mtu_setting_spares_the_wait(mpi):
     result = run(mpi, {"PATH_MTU": 1024}, "mlx5-roce", {"MTU": 1024})
     assert each(result, "retries_exceeded") == [0, 0] and not result.log("warn"), result
+
+
+@pytest.mark.parametrize(
+    ("card", "fabric", "second"),
+    [("mlx5-ib", 1, "a:1"), heavy("mlx5-ib", 0, "b:1"), heavy("bnxt", 1, "a:1"), heavy("bnxt", 0, "b:1")],
+)
+def test_ranks_spread_only_over_ports_that_reach_each_other(mpi, card, fabric, second):
+    result = run(mpi, {"PORTS": f"a; b fabric={fabric}"}, card, IMPATIENT)
+    assert each(result, "port") == ["a:1", second] and not result.log("warn"), result
+
+
+@pytest.mark.heavy
+def test_only_allowed_devices_are_opened_and_only_once(mpi):
+    result = run(mpi, {"PORTS": "a; b; c"}, settings={"DEVICES": "b"})
+    assert each(result, "opens") == [1, 1]
 
 
 def test_unreachable_port_is_remembered(mpi):
@@ -142,6 +158,7 @@ def test_job_ends_well_without_its_sockets(mpi):
     assert not result.log("warn"), result
 
 
+@pytest.mark.heavy
 def test_roce_follows_the_sites_traffic_class(mpi):
     """Rank 1 cannot see sysfs, and must still find its RoCE v2 GID."""
     result = run(mpi, {"PORTS_0": "class=160", "HIDE_SYSFS_1": 1}, "mlx5-roce")

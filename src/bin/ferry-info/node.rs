@@ -3,6 +3,7 @@
 use ferry::config::{Config, Entry, Origin, PREFIX, Settings, TransportChoice};
 use ferry::transport::Placement;
 use ferry::transport::verbs::port::{self, Port};
+use ferry::transport::verbs::reaches;
 use serde::Serialize;
 
 use crate::sockets::Tcp;
@@ -45,7 +46,7 @@ impl Rdma {
         let ports = port::survey();
         let verdicts = match settings.transport {
             TransportChoice::Tcp => vec![Some(format!("{PREFIX}TRANSPORT is tcp")); ports.len()],
-            _ => port::choose(&ports, settings, place),
+            _ => port::choose(&ports, settings, place, |from, to| reaches(from, to, settings)),
         };
         let ports: Vec<_> = ports
             .into_iter()

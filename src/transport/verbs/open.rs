@@ -4,7 +4,8 @@ use super::pinning::LOCKED_MEMORY_TOPIC;
 use super::placement::Placement;
 use super::port;
 use super::rail::Rail;
-use super::sys::VerbsError;
+use super::reach::reaches;
+use super::sys::{self, VerbsError};
 use crate::config::Settings;
 use crate::memory::locked_memory_limit;
 use crate::report::Notices;
@@ -39,20 +40,21 @@ fn shortfall(limit: usize, wanted: usize) -> String {
 }
 
 pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -> Result<Rail, Unavailable> {
-    let ports = port::survey();
+    let devices = sys::devices(|name| settings.devices.allows_some_port(name));
+    let ports = port::list(&devices);
     if ports.is_empty() {
         let has_device =
             std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut list| list.next().is_some());
         return Err(if has_device { Unavailable::NoProvider } else { Unavailable::NoDevice });
     }
-    let verdicts = port::choose(&ports, settings, placement);
+    let verdicts = port::choose(&ports, settings, placement, |from, to| reaches(from, to, settings));
     let Some(chosen) = verdicts.iter().position(Option::is_none) else {
         let reasons =
             ports.iter().zip(verdicts.iter().flatten()).map(|(port, why)| format!("{}: {why}", port.name()));
         return Err(Unavailable::NoPort(reasons.collect::<Vec<_>>().join("; ")));
     };
     let wanted = (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN;
-    let opened = Rail::new(ports[chosen].clone(), settings);
+    let opened = Rail::new(devices, ports[chosen].clone(), settings);
     let rail = opened.map_err(|error| Unavailable::Setup { port: ports[chosen].name(), error, wanted })?;
     if let Some(limit) = locked_memory_limit().filter(|&limit| limit < wanted) {
         notices.add_early(format!(

@@ -52,7 +52,11 @@ pub struct Port {
 
 /// Lists every port of every device, in order of name.
 pub fn survey() -> Vec<Port> {
-    let mut ports: Vec<_> = sys::devices().iter().flat_map(ports_of).collect();
+    list(&sys::devices(|_| true))
+}
+
+pub(super) fn list(devices: &[Device]) -> Vec<Port> {
+    let mut ports: Vec<_> = devices.iter().flat_map(ports_of).collect();
     ports.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
     ports
 }
@@ -66,8 +70,9 @@ fn ports_of(device: &Device) -> Vec<Port> {
         ..Port::default()
     };
     let context = match &device.context {
-        Ok(context) => context,
-        Err(error) => return vec![unreadable(1, error)],
+        Some(Ok(context)) => context,
+        Some(Err(error)) => return vec![unreadable(1, error)],
+        None => return vec![unreadable(1, &"it was not opened")],
     };
     match context.attributes() {
         Ok(limits) => (1..=limits.phys_port_cnt)
@@ -171,10 +176,11 @@ impl Port {
         }
     }
 
-    /// Greater is better. A RoCE port with no routable address is most likely not set up for use.
-    fn merit(&self) -> (bool, u64, LinkLayer) {
+    /// Greater is better. A RoCE port with no routable address is most likely not set up for use, and one
+    /// beside InfiniBand is most likely for storage.
+    fn merit(&self) -> (bool, LinkLayer, u64) {
         let is_addressed = self.link_layer == LinkLayer::InfiniBand || self.gids.iter().any(Gid::is_routable);
-        (is_addressed, (self.rate_gbps * 10.0) as u64, self.link_layer)
+        (is_addressed, self.link_layer, (self.rate_gbps * 10.0) as u64)
     }
 
     fn fabric(&self) -> Option<(u16, u64)> {
@@ -196,8 +202,14 @@ impl Gid {
 
 /// For each port, why this rank passes it over. The one that it takes, if any, has `None`.
 ///
-/// The ranks of a node spread over the best ports, and over the nearest of those if some are nearer.
-pub fn choose(ports: &[Port], settings: &Settings, place: &Placement) -> Vec<Option<String>> {
+/// The ranks of a node spread over the best ports, and over the nearest of those if some are nearer. A rank
+/// takes the first of the best instead, unless its own `reaches` that one: so every rank is on that one's fabric.
+pub fn choose(
+    ports: &[Port],
+    settings: &Settings,
+    place: &Placement,
+    reaches: impl FnOnce(&Port, &Port) -> bool,
+) -> Vec<Option<String>> {
     let mut verdicts: Vec<_> = ports.iter().map(|port| port.obstacle(settings)).collect();
     let remaining = |verdicts: &[Option<String>]| -> Vec<&Port> {
         ports.iter().zip(verdicts).filter(|(_, verdict)| verdict.is_none()).map(|(port, _)| port).collect()
@@ -213,19 +225,26 @@ pub fn choose(ports: &[Port], settings: &Settings, place: &Placement) -> Vec<Opt
         return verdicts;
     };
     keep(&mut verdicts, &|port| port.merit().0 == best.merit().0, "it has no routable address".into());
-    keep(&mut verdicts, &|port| port.merit().1 == best.merit().1, format!("{} is faster", best.name()));
+    keep(&mut verdicts, &|port| port.link_layer == best.link_layer, format!("{} is InfiniBand", best.name()));
+    keep(&mut verdicts, &|port| port.merit().2 == best.merit().2, format!("{} is faster", best.name()));
     keep(
         &mut verdicts,
         &|port| port.fabric() == best.fabric(),
         format!("it is on another fabric than {}", best.name()),
     );
 
+    let mut unspread = verdicts.clone();
     let is_near = |port: &Port| port.numa_node.is_some() && port.numa_node == place.numa_node;
     if remaining(&verdicts).into_iter().any(is_near) {
         keep(&mut verdicts, &is_near, "an equal port is on this rank's NUMA node".into());
     }
     let equals = remaining(&verdicts);
     let taken = equals[place.local_rank % equals.len()];
+    if !std::ptr::eq(taken, best) && !reaches(taken, best) {
+        keep(&mut unspread, &|port| !std::ptr::eq(port, taken), format!("it does not reach {}", best.name()));
+        keep(&mut unspread, &|port| std::ptr::eq(port, best), format!("{} comes first", best.name()));
+        return unspread;
+    }
     keep(
         &mut verdicts,
         &|port| std::ptr::eq(port, taken),

@@ -14,7 +14,7 @@ use super::pinning::Pinning;
 use super::port::Port;
 use super::probe::{Ladder, ProbePage};
 use super::setback::{Setback, SetbackKind};
-use super::sys::{self, Alarm, Domain, VerbsError};
+use super::sys::{self, Alarm, Device, Domain, VerbsError};
 use super::wire::ReliableWire;
 use crate::config::Settings;
 use crate::memory::page_size;
@@ -53,13 +53,14 @@ struct Offer {
 }
 
 impl Rail {
-    /// Whatever was made before a step fails is dropped in reverse order.
-    pub(super) fn new(port: Port, settings: &Settings) -> sys::Result<Self> {
+    /// Keeps the port's device, and closes the others. Whatever was made before a step fails is dropped in
+    /// reverse order.
+    pub(super) fn new(devices: Vec<Device>, port: Port, settings: &Settings) -> sys::Result<Self> {
         sys::prepare_for_fork();
-        let device = sys::devices().into_iter().find(|device| device.name == port.device);
+        let context = devices.into_iter().find(|device| device.name == port.device).and_then(|it| it.context);
         let vanished =
             VerbsError { verb: "ibv_get_device_list", source: std::io::ErrorKind::NotFound.into() };
-        let domain = Domain::new(device.ok_or(vanished)?.context?)?;
+        let domain = Domain::new(context.ok_or(vanished)??)?;
         // First, since the pools take what locked memory is left.
         let probe_page = ProbePage::new(&domain)?;
         let wire = ReliableWire::new(&domain, port.name(), settings)?;

@@ -77,11 +77,12 @@ pub struct Device {
     pub sysfs: PathBuf,
     /// False for iWARP and the like, whose queue pairs cannot be connected by hand.
     pub is_infiniband_transport: bool,
-    pub context: Result<Context>,
+    /// `None` unless it was wanted.
+    pub context: Option<Result<Context>>,
 }
 
-/// Opens every device. A kernel with no RDMA support has none.
-pub fn devices() -> Vec<Device> {
+/// Lists every device, and opens those whose names are wanted. A kernel with no RDMA support has none.
+pub fn devices(is_wanted: impl Fn(&str) -> bool) -> Vec<Device> {
     let mut count = 0;
     // SAFETY: the list holds `count` valid devices until it is freed, and contexts outlive it by design.
     unsafe {
@@ -94,7 +95,8 @@ pub fn devices() -> Vec<Device> {
             name: text(&(*device).name),
             sysfs: text(&(*device).ibdev_path).into(),
             is_infiniband_transport: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
-            context: created("ibv_open_device", ibv_open_device(device)).map(|raw| Context::own(raw)),
+            context: is_wanted(&text(&(*device).name))
+                .then(|| created("ibv_open_device", ibv_open_device(device)).map(|raw| Context::own(raw))),
         });
         let devices = devices.collect();
         ibv_free_device_list(list);
