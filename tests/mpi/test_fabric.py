@@ -143,19 +143,26 @@ def test_arp_reply_that_never_comes_leaves_the_port_to_tcp(mpi):
     assert each(result, "rtr_timeouts") == [11, 0, 0]
 
 
+def lose_sockets(mpi, *arguments, **options):
+    # The stand-in would wait for a killed process for ever. Soft-RoCE gives up after two seconds.
+    mpi.card = None
+    settings = {"LINK_TIMEOUT": 2, "ACK_TIMEOUT": 16}
+    job = mpi.start("faults/management", *arguments, settings=settings, timeout=60, **options)
+    job.wait_for(r"(?s)watching that peer.*watching that peer")
+    (mpi.folder / "logged").touch()
+    return job
+
+
 @pytest.mark.parametrize("failure", ["reset", heavy("silence")])
 def test_link_outlives_its_socket_and_still_shows_a_death(mpi, failure):
-    options = {"settings": {"LINK_TIMEOUT": 2} | IMPATIENT, "mpiexec": ["-disable-auto-cleanup"]}
-    result = mpi.run("faults/management", failure, "unnoticed", card="mlx5-ib", check=False, **options)
+    result = lose_sockets(mpi, failure, "unnoticed", mpiexec=["-disable-auto-cleanup"]).wait(check=False)
     assert_survived(result)
     assert "retry counter exceeded" in result.stdout and "FAILED" not in result.stderr, result
 
 
 @pytest.mark.heavy
 def test_job_ends_well_without_its_sockets(mpi):
-    result = mpi.run("faults/management", "silence", settings={"LINK_TIMEOUT": 2})
-    assert sum("watching that peer" in line for line in result.log("info")) == 2, result
-    assert not result.log("warn"), result
+    assert not lose_sockets(mpi, "silence").wait().log("warn")
 
 
 @pytest.mark.heavy

@@ -27,7 +27,7 @@ impl Sentinels {
     }
 
     pub fn add(&mut self, peer: PeerId, socket: WatchedSocket) {
-        self.sockets.set(peer, Some((socket, Liveness::default())));
+        self.sockets.set(peer, Some((socket, Liveness::after_write())));
     }
 
     pub fn release(&mut self, peer: PeerId) {

@@ -27,14 +27,10 @@ static int connect_ranks(void)
     }
 }
 
-static void outlive(int socket)
+/* The test sets the flag once both ranks have logged the failure. */
+static void outlive(void)
 {
-    while (tcp_state(socket) != TCP_CLOSE) {
-        make_progress();
-        usleep(1000);
-    }
-    for (double start = now(); now() - start < 0.2;)
-        make_progress();
+    progress_until("logged");
     swap_with(!rank, LARGE, WORLD);
     MPI_Barrier(WORLD);
     if (!unnoticed)
@@ -50,7 +46,7 @@ static void silence(void)
     int socket = connect_ranks();
     struct sock_fprog drop_all = { 1, &(struct sock_filter) BPF_STMT(BPF_RET | BPF_K, 0) };
     SYSTEM(setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &drop_all, sizeof drop_all));
-    outlive(socket);
+    outlive();
 }
 
 static void reset(void)
@@ -62,7 +58,7 @@ static void reset(void)
     } else {
         set_flag("found");
     }
-    outlive(socket);
+    outlive();
 }
 
 int main(int argc, char **argv)
