@@ -52,7 +52,7 @@ extern struct settings {
     unsigned rank;
     const char *ports, *changes, *faults;
     uint64_t path_mtu, rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
-    uint64_t hide_sysfs, summary;
+    uint64_t receives, hide_sysfs, summary;
 } settings;
 
 #define UNSET UINT64_MAX

@@ -47,7 +47,9 @@ int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv
     if (verbs->state == IBV_QPS_RESET)
         broke(STATES, "a receive was posted to queue pair %u before INIT", verbs->qp_num);
     for (struct ibv_recv_wr real, *unused; request; request = request->next) {
-        int error = qp->srq ? EINVAL : admit(qp->receives, verbs->pd, request, &real);
+        static uint64_t posted;
+        int error = qp->srq || posted++ >= settings.receives ? EINVAL
+            : admit(qp->receives, verbs->pd, request, &real);
         if (error)
             return *refused = request, error;
         qp->receive_cq->owed++;

@@ -40,7 +40,7 @@ impl<const SIZE: usize> BufferPool<SIZE> {
         self.free.push(slot);
     }
 
-    /// Takes buffers out for good.
+    /// Takes buffers out for good: from a new pool, those with the lowest slots.
     pub fn set_aside(&mut self, count: usize) -> Vec<Slot> {
         self.shared -= count;
         self.free.split_off(self.free.len() - count)
@@ -65,10 +65,11 @@ impl<const SIZE: usize> BufferPool<SIZE> {
         start..start + SIZE
     }
 
-    /// The addresses of all the buffers together.
-    pub fn span(&self) -> Range<usize> {
-        let start = self.address(Slot(0));
-        start..start + self.count * SIZE
+    /// The addresses of a run of buffers.
+    pub fn span(&self, slots: Range<usize>) -> Range<usize> {
+        assert!(slots.end <= self.count);
+        let first = self.address(Slot(0));
+        first + slots.start * SIZE..first + slots.end * SIZE
     }
 
     #[inline]

@@ -2,12 +2,14 @@
 
 mod address;
 mod open;
+mod peer_queues;
 mod pinning;
 pub mod placement;
 mod pools;
 pub mod port;
 mod queue_pair;
 mod rail;
+mod sizes;
 mod sys;
 mod wire;
 

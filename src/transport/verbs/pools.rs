@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use rdma_sys::ibv_sge;
 
+use super::queue_pair::Receives;
+use super::sizes::Sizes;
 use super::sys::{self, Domain, ReceiveQueue, Registration, VerbsError};
 use crate::memory::{Access, BufferPool, Slot};
 use crate::transport::link::MAX_CHAIN;
@@ -12,36 +14,47 @@ use crate::transport::link::chunk::BUFFER_LEN;
 /// Marks a completion as a receive's: a failed one does not say.
 const RECEIVE_BIT: u64 = 1 << 63;
 
+#[inline]
+pub fn receive_id(slot: Slot) -> u64 {
+    RECEIVE_BIT | u64::from(slot.0)
+}
+
 /// The receive buffer that a completion's id names, if it is a receive's.
 #[inline]
 pub fn receive_slot(id: u64) -> Option<Slot> {
     (id & RECEIVE_BIT != 0).then_some(Slot(id as u16))
 }
 
-/// One mapping and one registration for both directions.
+/// One mapping for both directions, with the receive buffers first. Where peers have queues of their own, those
+/// register and post the receive buffers.
 pub struct Pools {
-    queue: Arc<ReceiveQueue>,
+    receives: Receives,
     registration: Registration,
-    /// Its free list holds the send buffers. The receive buffers go round through `queue` and `spent`.
+    /// Its free list holds the send buffers. The receive buffers go round through `receives` and `spent`.
     buffers: BufferPool<BUFFER_LEN>,
     spent: Vec<Slot>,
     batch: usize,
 }
 
 impl Pools {
-    pub fn new(domain: &Arc<Domain>, sends: usize, receives: usize, wants_huge: bool) -> sys::Result<Self> {
-        let mapped = BufferPool::new(sends + receives, wants_huge);
+    pub fn new(domain: &Arc<Domain>, sizes: &Sizes, wants_huge: bool) -> sys::Result<Self> {
+        let (depth, count) = (sizes.receive_depth, sizes.send_buffers + sizes.receive_buffers());
+        let mapped = BufferPool::new(count, wants_huge);
         let mut buffers = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
-        let registration = domain.register(buffers.span(), Access::Local)?;
-        let spent = buffers.set_aside(receives);
-        let (queue, batch) = (ReceiveQueue::new(domain, receives)?, (receives / 16).clamp(1, MAX_CHAIN));
-        let mut pools = Self { queue, registration, buffers, spent, batch };
+        let set_aside = buffers.set_aside(sizes.receive_buffers());
+        let (first, spent, receives) = match sizes.peer_queues {
+            None => (0, set_aside, Receives::Shared(ReceiveQueue::new(domain, depth)?)),
+            Some(_) => (set_aside.len(), Vec::new(), Receives::Own(depth)),
+        };
+        let registration = domain.register(buffers.span(first..count), Access::Local)?;
+        let mut pools =
+            Self { receives, registration, buffers, spent, batch: (depth / 16).clamp(1, MAX_CHAIN) };
         pools.repost()?;
         Ok(pools)
     }
 
-    pub fn queue(&self) -> &Arc<ReceiveQueue> {
-        &self.queue
+    pub fn receives(&self) -> &Receives {
+        &self.receives
     }
 
     #[inline]
@@ -61,7 +74,7 @@ impl Pools {
         ibv_sge { addr, length, lkey: self.registration.local_key() }
     }
 
-    /// Hands back a receive buffer that nothing reads any more.
+    /// Hands back a buffer of the shared queue that nothing reads any more.
     #[inline]
     pub fn recycle(&mut self, slot: Slot) {
         self.spent.push(slot);
@@ -70,13 +83,14 @@ impl Pools {
     /// Gives the device the recycled buffers, in whole batches.
     #[inline]
     pub fn repost(&mut self) -> sys::Result<()> {
-        while let Some(first) = self.spent.len().checked_sub(self.batch) {
-            let buffers = self.spent[first..]
-                .iter()
-                .map(|&slot| (RECEIVE_BIT | u64::from(slot.0), self.entry(slot, BUFFER_LEN)));
+        while let Some(first) = self.spent.len().checked_sub(self.batch)
+            && let Receives::Shared(queue) = &self.receives
+        {
+            let buffers =
+                self.spent[first..].iter().map(|&slot| (receive_id(slot), self.entry(slot, BUFFER_LEN)));
             // SAFETY: a slot is read only between its completion and `recycle`, and the wire's queue pairs are
             // destroyed before its pools.
-            let posted = unsafe { self.queue.post(buffers) };
+            let posted = unsafe { queue.post(buffers) };
             self.spent.truncate(first);
             posted?;
         }

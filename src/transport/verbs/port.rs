@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use rdma_sys::{ibv_device_attr, ibv_port_state};
+use rdma_sys::ibv_port_state;
 use serde::{Deserialize, Serialize};
 
 use super::placement::Placement;
@@ -67,14 +67,14 @@ fn ports_of(device: &Device) -> Vec<Port> {
     match context.attributes() {
         Ok(limits) => (1..=limits.phys_port_cnt)
             .map(|number| {
-                read_port(device, context, &limits, number).unwrap_or_else(|error| unreadable(number, &error))
+                read_port(device, context, number).unwrap_or_else(|error| unreadable(number, &error))
             })
             .collect(),
         Err(error) => vec![unreadable(1, &error)],
     }
 }
 
-fn read_port(device: &Device, context: &Context, limits: &ibv_device_attr, number: u8) -> sys::Result<Port> {
+fn read_port(device: &Device, context: &Context, number: u8) -> sys::Result<Port> {
     const LINK_LAYER_ETHERNET: u8 = 2;
     const GRH_REQUIRED: u8 = 1;
     let sysfs = |name: &str| std::fs::read_to_string(device.sysfs.join(name)).unwrap_or_default();
@@ -87,7 +87,6 @@ fn read_port(device: &Device, context: &Context, limits: &ibv_device_attr, numbe
             is_roce_v2: sysfs(&format!("ports/{number}/gid_attrs/types/{index}")).contains("v2"),
         })
     });
-    let is_capable = device.is_infiniband_transport && limits.max_srq > 0;
     Ok(Port {
         device: device.name.clone(),
         number,
@@ -115,8 +114,7 @@ fn read_port(device: &Device, context: &Context, limits: &ibv_device_attr, numbe
         gids: gids.collect(),
         pkeys: (0..attributes.pkey_tbl_len).map_while(|index| context.pkey(number, index)).collect(),
         numa_node: sysfs("device/numa_node").trim().parse().ok(),
-        defect: (!is_capable)
-            .then(|| "it is not an InfiniBand or RoCE device with shared receive queues".into()),
+        defect: device.defect.map(String::from),
     })
 }
 

@@ -18,8 +18,16 @@ const ALWAYS_RETRY: u8 = 7;
 
 owner!(QueuePair(ibv_qp, ibv_destroy_qp) {
     _completions: Arc<CompletionQueue>,
-    _receives: Arc<ReceiveQueue>
+    _receives: Receives
 });
+
+/// Where a queue pair finds its receive buffers.
+#[derive(Clone)]
+pub enum Receives {
+    Shared(Arc<ReceiveQueue>),
+    /// In a queue of its own, this deep.
+    Own(usize),
+}
 
 /// One request for the send queue.
 #[derive(Clone, Copy)]
@@ -62,7 +70,7 @@ impl Request {
 impl QueuePair {
     pub fn new(
         completions: &Arc<CompletionQueue>,
-        receives: &Arc<ReceiveQueue>,
+        receives: &Receives,
         depth: usize,
         inline: usize,
     ) -> Result<Self> {
@@ -72,7 +80,7 @@ impl QueuePair {
     /// No call says how much may be inline, so this asks for less and less until the device agrees.
     pub fn max_inline(
         completions: &Arc<CompletionQueue>,
-        receives: &Arc<ReceiveQueue>,
+        receives: &Receives,
         depth: usize,
         most: usize,
     ) -> Result<usize> {
@@ -86,20 +94,24 @@ impl QueuePair {
     /// Also returns how much may be inline.
     fn create(
         completions: &Arc<CompletionQueue>,
-        receives: &Arc<ReceiveQueue>,
+        receives: &Receives,
         depth: usize,
         inline: usize,
     ) -> Result<(Self, usize)> {
+        let (srq, max_recv_wr, max_recv_sge) = match receives {
+            Receives::Shared(queue) => (queue.as_ptr(), 0, 0),
+            Receives::Own(depth) => (null_mut(), *depth as u32, 1),
+        };
         let mut wanted = ibv_qp_init_attr {
             qp_context: null_mut(),
             send_cq: completions.as_ptr(),
             recv_cq: completions.as_ptr(),
-            srq: receives.as_ptr(),
+            srq,
             cap: ibv_qp_cap {
                 max_send_wr: depth as u32,
-                max_recv_wr: 0,
+                max_recv_wr,
                 max_send_sge: 1,
-                max_recv_sge: 0,
+                max_recv_sge,
                 max_inline_data: inline as u32,
             },
             qp_type: ibv_qp_type::IBV_QPT_RC,
@@ -107,8 +119,8 @@ impl QueuePair {
         };
         // SAFETY: the queues are alive, and the new object keeps them so.
         let raw =
-            created("ibv_create_qp", unsafe { ibv_create_qp(receives.domain().as_ptr(), &mut wanted) })?;
-        let queue_pair = Self { raw, _completions: Arc::clone(completions), _receives: Arc::clone(receives) };
+            created("ibv_create_qp", unsafe { ibv_create_qp(completions.domain().as_ptr(), &mut wanted) })?;
+        let queue_pair = Self { raw, _completions: Arc::clone(completions), _receives: receives.clone() };
         Ok((queue_pair, wanted.cap.max_inline_data as usize))
     }
 
@@ -174,6 +186,16 @@ impl QueuePair {
     /// Stops all traffic, and has every outstanding request complete with an error.
     pub fn stop(&self) -> Result<()> {
         self.enter("ibv_modify_qp to ERR", ibv_qp_state::IBV_QPS_ERR, ibv_qp_attr_mask(0), |_| {})
+    }
+
+    /// Posts a buffer to the queue pair's own receive queue.
+    ///
+    /// # Safety
+    /// The buffer is the device's until its completion has been polled, or the queue pair destroyed.
+    pub unsafe fn post_receive(&self, id: u64, mut entry: ibv_sge) -> Result<()> {
+        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
+        // SAFETY: the request outlives the call, and the caller answers for the buffer.
+        succeeded("ibv_post_recv", unsafe { ibv_post_recv(self.as_ptr(), &mut request, &mut null_mut()) })
     }
 
     /// Posts one to [`MAX_CHAIN`] requests with one call. The device checks those that are not inline against

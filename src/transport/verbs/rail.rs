@@ -44,6 +44,7 @@ impl Rail {
             VerbsError { verb: "ibv_get_device_list", source: std::io::ErrorKind::NotFound.into() };
         let domain = Domain::new(device.ok_or(vanished)?.context?)?;
         let wire = ReliableWire::new(&domain, port.name(), settings)?;
+        let settings = &Settings { credits: settings.credits.min(wire.max_credits()), ..settings.clone() };
         let tuning =
             Tuning { credits: settings.credits as u32, rings: settings.rings, busy_chunks: BUSY_CHUNKS };
         let ring_len = (settings.credits.next_power_of_two() * CELL_LEN).next_multiple_of(page_size());
@@ -114,6 +115,9 @@ impl Rail {
         let path = ours.path_to(theirs, gids, self.port.number, pkey_index)?;
         log::debug!("connecting over {}: {path:?}", self.name());
         queue_pair.connect(&path, &self.settings).map_err(|error| format!("{error} on {}", self.name()))?;
+        let queue_pair = Arc::clone(queue_pair);
+        let started = self.links.wire_mut().start_receiving(&queue_pair);
+        started.map_err(|error| format!("{error} on {}", self.name()))?;
         let max_message = theirs.max_message.min(self.port.max_message).min(1 << 30);
         self.links.connected(peer, theirs.credits.into(), max_message as usize);
         Ok(())

@@ -64,6 +64,16 @@ pub fn describe_status(status: ibv_wc_status::Type) -> String {
     unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
 }
 
+fn defect_of(transport: ibv_transport_type::Type) -> Option<&'static str> {
+    match transport {
+        ibv_transport_type::IBV_TRANSPORT_IB => None,
+        ibv_transport_type::IBV_TRANSPORT_IWARP => {
+            Some("it is in iWARP mode, and ferry connects only InfiniBand and RoCE queue pairs")
+        }
+        _ => Some("like EFA and usNIC, it has no reliable connected queue pairs"),
+    }
+}
+
 /// An open device.
 pub struct Context(NonNull<ibv_context>, Vec<ParentOnly>);
 
@@ -75,8 +85,8 @@ unsafe impl Sync for Context {}
 pub struct Device {
     pub name: String,
     pub sysfs: PathBuf,
-    /// False for iWARP and the like, whose queue pairs cannot be connected by hand.
-    pub is_infiniband_transport: bool,
+    /// Why ferry cannot use a device of this kind.
+    pub defect: Option<&'static str>,
     pub context: Result<Context>,
 }
 
@@ -93,7 +103,7 @@ pub fn devices() -> Vec<Device> {
         let devices = std::slice::from_raw_parts(list, count as usize).iter().map(|&device| Device {
             name: text(&(*device).name),
             sysfs: text(&(*device).ibdev_path).into(),
-            is_infiniband_transport: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
+            defect: defect_of((*device).transport_type),
             context: created("ibv_open_device", ibv_open_device(device)).map(|raw| Context::own(raw)),
         });
         let devices = devices.collect();
@@ -244,8 +254,8 @@ pub(super) use owner;
 
 owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context, pinned: AtomicUsize, pinned_peak: AtomicUsize });
 owner!(Registration(ibv_mr, ibv_dereg_mr) { _pinned: PinnedBytes });
-owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { _domain: Arc<Domain> });
-owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { domain: Arc<Domain> });
+owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { domain: Arc<Domain> });
+owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { _domain: Arc<Domain> });
 
 impl Domain {
     pub fn new(context: Context) -> Result<Arc<Self>> {
@@ -323,7 +333,11 @@ impl CompletionQueue {
         // SAFETY: the context is open.
         let raw =
             unsafe { ibv_create_cq(domain.context.0.as_ptr(), entries as c_int, null_mut(), null_mut(), 0) };
-        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, _domain: Arc::clone(domain) }))
+        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, domain: Arc::clone(domain) }))
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
     }
 }
 
@@ -383,11 +397,7 @@ impl ReceiveQueue {
         let raw = unsafe {
             ibv_create_srq(domain.raw.as_ptr(), &mut ibv_srq_init_attr { srq_context: null_mut(), attr })
         };
-        Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, domain: Arc::clone(domain) }))
-    }
-
-    pub fn domain(&self) -> &Domain {
-        &self.domain
+        Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, _domain: Arc::clone(domain) }))
     }
 
     /// Posts up to [`MAX_CHAIN`] buffers, each with its id.

@@ -1,4 +1,4 @@
-//! One port as the link layer sees it: reliable queue pairs, on one completion queue and one shared receive queue.
+//! One port as the link layer sees it: reliable queue pairs, all on one completion queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,8 +9,10 @@ use rdma_sys::ibv_sge;
 use rdma_sys::ibv_wc_status::{IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS};
 use rustc_hash::FxHashMap;
 
+use super::peer_queues::{self, PeerQueues};
 use super::pools::{Pools, receive_slot};
 use super::queue_pair::{QueuePair, Request};
+use super::sizes::Sizes;
 use super::sys::{self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion};
 use crate::config::Settings;
 use crate::memory::{Access, BufferPool, SharedWords, Slot};
@@ -18,22 +20,22 @@ use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
 use crate::transport::link::{Completion, Limits, Operation, Payload, Wire};
 use crate::transport::traits::{PeerId, Remote};
 
-const SEND_QUEUE_DEPTH: usize = 64;
-const SEND_BUDGET: usize = 4096;
 /// Ample for a stopped queue pair's last completions to appear.
 const STOP_GRACE: Duration = Duration::from_millis(50);
 
 /// The fields drop in this order: queue pairs first, then the memory that they could reach.
 pub struct ReliableWire {
     stopped: VecDeque<Stopped>,
+    /// Set if there is no shared receive queue.
+    peer_queues: Option<Box<PeerQueues>>,
     pools: Pools,
     completions: Arc<CompletionQueue>,
     domain: Arc<Domain>,
     batch: Batch,
     peers: FxHashMap<u32, PeerId>,
     limits: Limits,
-    /// Requests of destroyed queue pairs that the link layer has yet to hear of.
-    closed_requests: usize,
+    /// What the link layer has yet to hear, once the completion queue is empty.
+    news: VecDeque<Completion>,
     /// Why the completion queue or the receive queue cannot be used.
     failure: Option<String>,
     name: String,
@@ -41,6 +43,7 @@ pub struct ReliableWire {
 
 /// A closed channel. Destroyed at once, it would take with it the receive buffers that it was filling.
 struct Stopped {
+    number: u32,
     _queue_pair: Option<QueuePair>,
     outstanding: usize,
     /// Set by the first tick after the stop.
@@ -62,46 +65,56 @@ impl AsRef<[AtomicU64]> for RingMemory {
 
 impl ReliableWire {
     pub(super) fn new(domain: &Arc<Domain>, name: String, settings: &Settings) -> sys::Result<Self> {
-        let device = domain.context().attributes()?;
-        let entries = device.max_cqe as usize;
-        let depth = SEND_QUEUE_DEPTH.min(device.max_qp_wr as usize);
-        let mut receives = settings.receive_buffers.min(device.max_srq_wr as usize).min(entries / 2);
-        let (mut sends, mut budget) = (settings.send_buffers, SEND_BUDGET.min(entries - receives));
+        let mut sizes = Sizes::new(&domain.context().attributes()?, settings);
         // Real cards pin their queues as well as the pools, so all shrink until they fit the limit together.
         let (completions, pools, max_inline) = loop {
-            let made = CompletionQueue::new(domain, receives + budget).and_then(|completions| {
-                let pools = Pools::new(domain, sends, receives, settings.hugepage)?;
-                // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
-                let max_inline = QueuePair::max_inline(&completions, pools.queue(), depth, CELL_LEN)?;
-                Ok((completions, pools, max_inline))
-            });
+            let made = CompletionQueue::new(domain, sizes.receive_buffers() + sizes.budget).and_then(
+                |completions| {
+                    let pools = Pools::new(domain, &sizes, settings.hugepage)?;
+                    // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
+                    let max_inline =
+                        QueuePair::max_inline(&completions, pools.receives(), sizes.depth, CELL_LEN)?;
+                    Ok((completions, pools, max_inline))
+                },
+            );
             match made {
-                Err(error) if error.is_out_of_memory() && sends + receives > 2 => {
-                    (sends, receives) = (sends.div_ceil(2), receives.div_ceil(2));
-                    budget = (budget / 2).max(depth).min(budget);
-                }
+                Err(error) if error.is_out_of_memory() => sizes = sizes.halved().ok_or(error)?,
                 made => break made?,
             }
         };
         Ok(Self {
             stopped: VecDeque::new(),
+            peer_queues: sizes.peer_queues.map(|most| Box::new(PeerQueues::new(most, sizes.receive_depth))),
             pools,
             completions,
             domain: Arc::clone(domain),
             batch: Batch::default(),
             peers: FxHashMap::default(),
-            limits: Limits { depth, budget, max_inline },
-            closed_requests: 0,
+            limits: Limits { depth: sizes.depth, budget: sizes.budget, max_inline },
+            news: VecDeque::new(),
             failure: None,
             name,
         })
     }
 
-    pub(super) fn create_channel(&mut self, peer: PeerId) -> sys::Result<QueuePair> {
+    /// The most chunks that a peer should have on their way here.
+    pub(super) fn max_credits(&self) -> usize {
+        self.peer_queues.as_ref().map_or(usize::MAX, |queues| peer_queues::credits(queues.depth()))
+    }
+
+    pub(super) fn create_channel(&mut self, peer: PeerId) -> sys::Result<Arc<QueuePair>> {
         let Limits { depth, max_inline, .. } = self.limits;
-        let queue_pair = QueuePair::new(&self.completions, self.pools.queue(), depth, max_inline)?;
+        let queue_pair = QueuePair::new(&self.completions, self.pools.receives(), depth, max_inline)?;
+        if let Some(queues) = &mut self.peer_queues {
+            queues.assign(queue_pair.number(), &self.domain, &self.pools)?;
+        }
         self.peers.insert(queue_pair.number(), peer);
-        Ok(queue_pair)
+        Ok(Arc::new(queue_pair))
+    }
+
+    /// Must follow each time that a channel is connected.
+    pub(super) fn start_receiving(&mut self, channel: &Arc<QueuePair>) -> sys::Result<()> {
+        self.peer_queues.as_mut().map_or(Ok(()), |queues| queues.start(channel, &self.pools))
     }
 
     pub(super) fn peer_of(&self, queue_pair: u32) -> Option<PeerId> {
@@ -126,17 +139,25 @@ impl ReliableWire {
 
     pub(super) fn destroy_stopped(&mut self, now: Duration) {
         let due = self.stopped.partition_point(|it| it.until.is_some_and(|until| until < now));
-        self.closed_requests += self.stopped.drain(..due).map(|it| it.outstanding).sum::<usize>();
+        for stopped in self.stopped.drain(..due) {
+            let Stopped { number, outstanding, .. } = stopped;
+            drop(stopped);
+            self.peer_queues.iter_mut().for_each(|queues| queues.vacate(number));
+            self.news.push_back(Completion::Closed(outstanding));
+        }
     }
 
     /// `None` for a closed channel's.
     #[inline]
     fn interpret(&mut self, done: WorkCompletion) -> Option<Completion> {
         let (peer, slot) = (self.peer_of(done.queue_pair), receive_slot(done.id));
+        if let (Some(slot), Some(queues)) = (slot, &mut self.peer_queues) {
+            queues.completed(slot, done.status != IBV_WC_SUCCESS);
+        }
         if let (Some(peer), Some(slot), IBV_WC_SUCCESS, None) = (peer, slot, done.status, done.immediate) {
             return Some(Completion::Received(peer, slot, done.len));
         } else if let Some(slot) = slot {
-            self.pools.recycle(slot);
+            self.recycle(slot);
         }
         Some(match (done.status, done.immediate) {
             (IBV_WC_SUCCESS, None) => Completion::Done(peer?, done.id as u32),
@@ -144,6 +165,15 @@ impl ReliableWire {
             (IBV_WC_SUCCESS, Some(word)) => Completion::SendImmediate(peer?, word),
             (status, _) => Completion::Failed(peer?, self.describe(status)),
         })
+    }
+
+    #[inline(never)]
+    fn recycle_to_peer(&mut self, slot: Slot) {
+        if let Some(queues) = &mut self.peer_queues
+            && let Err((number, error)) = queues.recycle(slot, &self.pools)
+        {
+            self.news.extend(self.peer_of(number).map(|peer| Completion::Failed(peer, cause(error))));
+        }
     }
 
     #[cold]
@@ -165,7 +195,8 @@ fn cause(error: VerbsError) -> Box<str> {
 }
 
 impl Wire for ReliableWire {
-    type Channel = QueuePair;
+    /// A peer's own receive queue holds it weakly.
+    type Channel = Arc<QueuePair>;
     type RingMemory = RingMemory;
 
     fn limits(&self) -> Limits {
@@ -177,7 +208,7 @@ impl Wire for ReliableWire {
         self.pools.buffers_mut()
     }
 
-    fn post(&mut self, channel: &QueuePair, chain: &[(Operation, Payload)]) -> Result<(), Box<str>> {
+    fn post(&mut self, channel: &Self::Channel, chain: &[(Operation, Payload)]) -> Result<(), Box<str>> {
         let requests = chain.iter().map(|&(operation, payload)| {
             let entry = match payload {
                 Payload::Empty => ibv_sge { addr: 0, length: 0, lkey: 0 },
@@ -195,7 +226,7 @@ impl Wire for ReliableWire {
     #[inline(always)]
     fn post_inline(
         &mut self,
-        channel: &QueuePair,
+        channel: &Self::Channel,
         operation: Operation,
         bytes: &[u8],
     ) -> Result<(), Box<str>> {
@@ -213,10 +244,7 @@ impl Wire for ReliableWire {
                     None => {}
                     completion => return completion,
                 },
-                Ok(None) if self.closed_requests > 0 => {
-                    return Some(Completion::Closed(std::mem::take(&mut self.closed_requests)));
-                }
-                Ok(None) => return None,
+                Ok(None) => return self.news.pop_front(),
                 Err(error) => return self.fail(&error),
             }
         }
@@ -229,7 +257,7 @@ impl Wire for ReliableWire {
 
     #[inline]
     fn recycle(&mut self, slot: Slot) {
-        self.pools.recycle(slot);
+        if self.peer_queues.is_some() { self.recycle_to_peer(slot) } else { self.pools.recycle(slot) }
     }
 
     fn open_ring(&mut self, words: usize) -> Option<(RingMemory, Remote)> {
@@ -241,10 +269,13 @@ impl Wire for ReliableWire {
         Some((RingMemory { _registration: registration, mapping }, start))
     }
 
-    fn close(&mut self, channel: QueuePair, outstanding: usize) {
-        self.peers.remove(&channel.number());
+    fn close(&mut self, channel: Self::Channel, outstanding: usize) {
+        let channel = Arc::into_inner(channel).expect("only its link holds a channel");
+        let (number, peer) = (channel.number(), self.peers.remove(&channel.number()));
+        self.news.retain(|news| !matches!(news, Completion::Failed(failed, _) if Some(*failed) == peer));
+        self.peer_queues.iter_mut().for_each(|queues| queues.close(number));
         // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
         let queue_pair = channel.stop().is_ok().then_some(channel);
-        self.stopped.push_back(Stopped { _queue_pair: queue_pair, outstanding, until: None });
+        self.stopped.push_back(Stopped { number, _queue_pair: queue_pair, outstanding, until: None });
     }
 }

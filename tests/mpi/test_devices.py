@@ -1,0 +1,53 @@
+"""A device's queues and memory, mostly under the stand-in for real cards."""
+
+import pytest
+from faults.common import LEDGER, by_rank, port_name, refusal
+
+pytestmark = pytest.mark.verbs
+
+PAIRS = ("faults/connections", "pairs")
+AUTO = {"TRANSPORT": "auto"}
+
+
+def assert_all_on_verbs(result):
+    assert result.total("rdma_bytes") > 0 and result.total("tcp_connections_total") == 0, result
+    assert not result.log("warn"), result
+
+
+def test_peers_with_and_without_a_shared_receive_queue_talk(mpi):
+    inner = by_rank("SHARED_RECEIVES", "on", "off", "off")
+    assert_all_on_verbs(mpi.run(*PAIRS, ranks=3, inner=inner))
+
+
+def test_one_buffer_a_peer_serves_chunks_credit_and_writes(mpi):
+    settings = {"PEER_BUFFERS": 1, "VERBS_EAGER_LIMIT": 64}
+    assert_all_on_verbs(mpi.run("programs/outstanding", "all", 30, card="e810", settings=settings))
+
+
+def test_peers_beyond_the_last_receive_queue_get_tcp(mpi):
+    result = mpi.run(*PAIRS, ranks=3, card="e810", settings=AUTO | {"PEER_QUEUES": 1})
+    assert result.total("rdma_bytes") > 0 and result.total("streamed_bytes") > 0, result
+    (notice,) = result.log("warn")
+    assert "TCP" in notice and "PEER_QUEUES" in notice
+
+
+def test_closed_queue_pairs_give_back_their_receive_queues(mpi):
+    options = {"ranks": 1, "preload": LEDGER, "card": "e810", "settings": {"PEER_QUEUES": 4}}
+    server = mpi.start("faults/connections", "serve", 7, **options)
+    client = mpi.start("faults/connections", "connect_again", 7, port_name(server), **options)
+    for result in (client.wait(), server.wait()):
+        assert_all_on_verbs(result)
+
+
+def test_a_refused_receive_buffer_is_an_error_and_no_hang(mpi):
+    error = refusal(mpi, *PAIRS, card="e810", staging={"RECEIVES_1": 13})
+    assert "ibv_post_recv" in error
+
+
+@pytest.mark.parametrize(
+    ("card", "staging", "cause"), [("efa", {}, "EFA"), ("e810", {"PORTS": "link=iwarp"}, "iWARP")]
+)
+def test_other_kinds_of_device_get_tcp_and_one_notice(mpi, card, staging, cause):
+    mpi.transport = "tcp"
+    (notice,) = mpi.run(*PAIRS, card=card, staging=staging, settings=AUTO).log("warn")
+    assert "TCP" in notice and cause in notice
