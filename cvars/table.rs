@@ -47,6 +47,8 @@ settings! {
     pin_limit: usize = "PIN_LIMIT", "1GiB", Size(0..=1 << 40), [];
     /// How many registrations are kept for reuse. 0 turns the cache off.
     cache_entries: usize = "CACHE_ENTRIES", "1024", Number(0..=65536), [];
+    /// Over verbs, a message smaller than this is copied if the cache cannot keep its buffer, instead of being registered each time.
+    copy_limit: usize = "COPY_LIMIT", "256KiB", Size(0..=1 << 40), [];
     /// Seconds for which a host may answer nothing over TCP before it counts as lost. A rank that only computes is not silent.
     link_timeout: u32 = "LINK_TIMEOUT", "60", Number(2..=86400), [];
 

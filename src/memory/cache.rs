@@ -21,7 +21,7 @@ pub struct Cache<R> {
     /// The registrations that transfers hold, by lease. The idle ones are in the registry.
     leased: Vec<Option<R>>,
     registry: Arc<Mutex<Registry<R>>>,
-    _sweeper: Option<Sweeper>,
+    sweeper: Option<Sweeper>,
     pinned_bytes: Arc<AtomicUsize>,
     hits: u64,
     misses: u64,
@@ -34,9 +34,13 @@ impl<R: Send + 'static> Cache<R> {
         let registry = Arc::new(Mutex::new(Registry::new(max_bytes, max_entries, Arc::clone(&pinned_bytes))));
         let sweeper = watch.and_then(|watch| {
             let sweeper = Sweeper::start(watch, &registry);
-            sweeper.inspect_err(|error| log::info!("the registration cache is off: no thread: {error}")).ok()
+            sweeper.inspect_err(|error| log::info!("no thread to unpin freed memory: {error}")).ok()
         });
-        Self { leased: Vec::new(), registry, _sweeper: sweeper, pinned_bytes, hits: 0, misses: 0 }
+        Self { leased: Vec::new(), registry, sweeper, pinned_bytes, hits: 0, misses: 0 }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.sweeper.is_some()
     }
 
     pub fn registration(&self, lease: Lease) -> &R {

@@ -127,7 +127,7 @@ impl Coverage {
         gone.is_some_and(|address| self.watched.remove(&address))
     }
 
-    fn refuse(&mut self, bytes: Range<usize>) {
+    pub fn refuse(&mut self, bytes: Range<usize>) {
         let earlier = self.refused.iter().position(|refused| refused.bytes == bytes);
         let earlier = earlier.and_then(|index| self.refused.remove(index));
         let skips = earlier.map_or(1, |refused| (2 * refused.skips).min(MAX_SKIPS));

@@ -115,6 +115,9 @@ impl<R> Registry<R> {
                 Err(error) => return Err(Refusal::Device(error)),
             }
         };
+        if access == Access::ReadOnly {
+            self.coverage.refuse(pages.clone());
+        }
         // Nothing can change the pages since they were pinned: the user has lent them to this transfer.
         let seams = (has_room && access > Access::ReadOnly).then(|| self.start_watching(&pages)).flatten();
         let (is_cached, seams) = (seams.is_some(), seams.unwrap_or_default());

@@ -3,10 +3,14 @@
 import pytest
 from faults.common import LEDGER, by_rank, port_name, refusal
 
+from harness import built
+
 pytestmark = pytest.mark.verbs
 
 PAIRS = ("faults/connections", "pairs")
 AUTO = {"TRANSPORT": "auto"}
+# As in faults/reuse.c.
+ROUNDS, MIDDLE = 24, 32 << 10
 
 
 def assert_all_on_verbs(result):
@@ -51,3 +55,23 @@ def test_other_kinds_of_device_get_tcp_and_one_notice(mpi, card, staging, cause)
     mpi.transport = "tcp"
     (notice,) = mpi.run(*PAIRS, card=card, staging=staging, settings=AUTO).log("warn")
     assert "TCP" in notice and cause in notice
+
+
+def test_without_a_cache_middle_sizes_are_copied_and_the_job_is_told_once(mpi):
+    result = mpi.run("faults/reuse", "private,large", inner=[built("faults/without_userfaultfd")])
+    assert result.total("streamed_bytes") == ROUNDS * MIDDLE and result.total("rdma_bytes") == 256 << 10
+    assert result.total("cache_misses") == 2
+    (notice,) = result.log("warn")
+    assert "registration cache is off" in notice and "userfaultfd" in notice
+
+
+@pytest.mark.parametrize("settings", [{}, {"CACHE_ENTRIES": 0, "COPY_LIMIT": MIDDLE}])
+def test_middle_sizes_are_not_copied_if_cached_or_at_the_limit(mpi, settings):
+    result = mpi.run("faults/reuse", "private", settings=settings)
+    assert result.total("rdma_bytes") == ROUNDS * MIDDLE and not result.log("warn"), result
+
+
+@pytest.mark.parametrize("memory", ["shared", "read_only"])
+def test_buffer_that_the_cache_cannot_keep_is_registered_ever_more_rarely(mpi, memory):
+    result = mpi.run("faults/reuse", memory)
+    assert 0 < result.total("rdma_bytes") <= 5 * MIDDLE and result.total("cache_misses") <= 12, result

@@ -12,6 +12,7 @@ SMALLEST = {
     "CREDITS": 1,
     "RINGS": 0,
     "CACHE_ENTRIES": 0,
+    "COPY_LIMIT": 0,
 }
 # Eager messages that are far longer than the one buffer they have to pass through.
 LONG_EAGER = SMALLEST | {"TCP_EAGER_LIMIT": "16MiB", "VERBS_EAGER_LIMIT": "16MiB"}

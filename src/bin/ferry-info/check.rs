@@ -173,7 +173,7 @@ fn registration_cache(settings: &Settings, uses_verbs: bool) -> Finding {
     match verbs::cache_watch() {
         Ok(_) => topic.ok("on: a trial unmap was noticed"),
         Err(why) => topic.warning(
-            format!("off, so each large message is registered anew: {why}"),
+            format!("off, so each large message is copied or registered anew: {why}"),
             "use Linux 5.13 or newer, and allow userfaultfd in the container's seccomp profile",
         ),
     }

@@ -53,7 +53,8 @@ pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -
     };
     let wanted = (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN;
     let opened = Rail::new(ports[chosen].clone(), settings);
-    let rail = opened.map_err(|error| Unavailable::Setup { port: ports[chosen].name(), error, wanted })?;
+    let mut rail =
+        opened.map_err(|error| Unavailable::Setup { port: ports[chosen].name(), error, wanted })?;
     if let Some(limit) = locked_memory_limit().filter(|&limit| limit < wanted) {
         notices.add_early(format!(
             "using smaller pools, and copying large messages: {}",
@@ -61,5 +62,6 @@ pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -
         ));
         notices.cover(LOCKED_MEMORY_TOPIC);
     }
+    rail.pinning().add_notices(notices);
     Ok(rail)
 }

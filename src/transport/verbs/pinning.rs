@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::sys::{self, Domain, Registration};
-use crate::config::Settings;
+use crate::config::{PREFIX, Settings};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
 use crate::stats::Stats;
@@ -21,6 +21,9 @@ pub struct Pinning {
     cache: Cache<Registration>,
     domain: Arc<Domain>,
     max_region: usize,
+    copy_limit: usize,
+    /// Why the cache is off, unless the user has turned it off.
+    obstacle: Option<String>,
     /// `ulimit -l`, if it is below the setting.
     tight_limit: Option<usize>,
 }
@@ -31,19 +34,45 @@ impl Pinning {
         let limit = locked_memory_limit();
         let unlocked = limit.map_or(usize::MAX, |limit| limit.saturating_sub(domain.pinned().0 + reserved));
         let max_bytes = settings.pin_limit.min(unlocked);
-        let watch =
-            if settings.cache_entries == 0 { Err("CACHE_ENTRIES is 0".into()) } else { cache_watch() };
-        let watch = watch.inspect_err(|why| log::info!("the registration cache is off: {why}")).ok();
+        let (watch, obstacle) = match (settings.cache_entries > 0).then(cache_watch).transpose() {
+            Ok(watch) => (watch, None),
+            Err(why) => (None, Some(why)),
+        };
+        let has_watch = watch.is_some();
+        let cache = Cache::new(watch, max_bytes, settings.cache_entries);
+        let obstacle = obstacle.or((has_watch && !cache.is_on()).then(|| "it cannot start a thread".into()));
+        if !cache.is_on() {
+            log::info!(
+                "the registration cache is off: {}",
+                obstacle.as_deref().unwrap_or("CACHE_ENTRIES is 0")
+            );
+        }
         Self {
-            cache: Cache::new(watch, max_bytes, settings.cache_entries),
+            cache,
+            obstacle,
+            copy_limit: settings.copy_limit,
             domain: Arc::clone(domain),
             max_region: MAX_REGION.min(max_bytes / 4),
             tight_limit: limit.filter(|&limit| limit < settings.pin_limit),
         }
     }
 
+    pub fn add_notices(&self, notices: &mut Notices) {
+        if let Some(why) = &self.obstacle {
+            notices.add_early(format!(
+                "the registration cache is off: {why}; large messages are slower for it \
+                 (ferry-info has the remedy, and {PREFIX}CACHE_ENTRIES=0 ends this notice)"
+            ));
+        }
+    }
+
+    /// Registering for one transfer programs the device twice, which only a large message repays.
+    fn is_worth_registering(&mut self, address: usize, len: usize) -> bool {
+        len >= self.copy_limit || self.cache.may_keep(address..address + len.min(self.max_region))
+    }
+
     pub fn expose(&mut self, buffer: &ReceiveBuffer, notices: &mut Notices) -> Option<Region> {
-        let address = buffer.address()?;
+        let address = buffer.address().filter(|&it| self.is_worth_registering(it, buffer.len()))?;
         let region = if self.max_region < buffer.len().min(MIN_REGION) {
             Err(Refusal::OverLimit)
         } else {
@@ -53,7 +82,7 @@ impl Pinning {
     }
 
     pub fn pin(&mut self, data: &SendBuffer, notices: &mut Notices) -> Option<Region> {
-        let address = data.address()?;
+        let address = data.address().filter(|&it| self.is_worth_registering(it, data.len()))?;
         let region = match self.register(address, data.len(), Access::Local) {
             Err(Refusal::Device(_)) => self.register(address, data.len(), Access::ReadOnly),
             other => other,
