@@ -49,6 +49,8 @@ settings! {
     cache_entries: usize = "CACHE_ENTRIES", "1024", Number(0..=65536), [];
     /// Over verbs, a message smaller than this is copied if the cache cannot keep its buffer, instead of being registered each time.
     copy_limit: usize = "COPY_LIMIT", "256KiB", Size(0..=1 << 40), [];
+    /// Let the device reorder its writes to buffers over PCIe, which is faster on some processors. Rings stay in order.
+    relaxed_ordering: bool = "RELAXED_ORDERING", "on", Flag, [];
     /// Seconds for which a host may answer nothing over TCP before it counts as lost. A rank that only computes is not silent.
     link_timeout: u32 = "LINK_TIMEOUT", "60", Number(2..=86400), [];
 

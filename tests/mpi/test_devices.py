@@ -75,3 +75,12 @@ def test_middle_sizes_are_not_copied_if_cached_or_at_the_limit(mpi, settings):
 def test_buffer_that_the_cache_cannot_keep_is_registered_ever_more_rarely(mpi, memory):
     result = mpi.run("faults/reuse", memory)
     assert 0 < result.total("rdma_bytes") <= 5 * MIDDLE and result.total("cache_misses") <= 12, result
+
+
+@pytest.mark.parametrize(("card", "setting"), [("mlx5-ib", None), ("e810", None), ("mlx5-ib", "off")])
+def test_everything_but_rings_has_relaxed_ordering(mpi, card, setting):
+    result = mpi.run("faults/reuse", "private", card=card, settings={"RELAXED_ORDERING": setting})
+    assert result.total("ring_writes") > 0 and len(result.cards) == 2, result
+    for rank in result.cards:
+        assert rank["registrations"] >= 3
+        assert rank["relaxed_registrations"] == (0 if setting else rank["registrations"] - 1)

@@ -11,7 +11,7 @@ use rdma_sys::ibv_sge;
 
 use super::pools::{Pools, receive_id};
 use super::queue_pair::QueuePair;
-use super::sys::{self, Domain, Registration, VerbsError};
+use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
 use crate::config::PREFIX;
 use crate::memory::{Access, Slot};
 use crate::transport::link::chunk::BUFFER_LEN;
@@ -38,11 +38,12 @@ pub struct PeerQueues {
     blocks: Vec<Block>,
     most: usize,
     depth: usize,
+    order: WriteOrder,
 }
 
 impl PeerQueues {
-    pub fn new(most: usize, depth: usize) -> Self {
-        Self { blocks: Vec::new(), most, depth }
+    pub fn new(most: usize, depth: usize, order: WriteOrder) -> Self {
+        Self { blocks: Vec::new(), most, depth, order }
     }
 
     pub fn depth(&self) -> usize {
@@ -69,7 +70,8 @@ impl PeerQueues {
             let why = format!("{PREFIX}PEER_QUEUES and the device allow {}, and all are in use", self.most);
             return Err(VerbsError { verb: "making a receive queue", source: io::Error::other(why) });
         }
-        let registration = domain.register(pools.buffers().span(self.slots(index)), Access::Local)?;
+        let registration =
+            domain.register(pools.buffers().span(self.slots(index)), Access::Local, self.order)?;
         self.blocks.resize_with(self.blocks.len().max(index + 1), Block::default);
         self.blocks[index].tenancy = Some((number, registration));
         Ok(())

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::sys::{self, Domain, Registration};
+use super::sys::{self, Domain, Registration, WriteOrder};
 use crate::config::{PREFIX, Settings};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
@@ -20,6 +20,8 @@ pub const LOCKED_MEMORY_TOPIC: &str = "locked memory";
 pub struct Pinning {
     cache: Cache<Registration>,
     domain: Arc<Domain>,
+    /// A transfer ends with a write whose completion tells the receiver.
+    order: WriteOrder,
     max_region: usize,
     copy_limit: usize,
     /// Why the cache is off, unless the user has turned it off.
@@ -52,6 +54,7 @@ impl Pinning {
             obstacle,
             copy_limit: settings.copy_limit,
             domain: Arc::clone(domain),
+            order: WriteOrder::for_buffers(settings),
             max_region: MAX_REGION.min(max_bytes / 4),
             tight_limit: limit.filter(|&limit| limit < settings.pin_limit),
         }
@@ -95,7 +98,8 @@ impl Pinning {
     }
 
     fn register(&mut self, address: usize, len: usize, access: Access) -> Result<Region, Refusal> {
-        let register = |bytes, access| self.domain.register(bytes, access).map_err(|error| error.source);
+        let register =
+            |bytes, access| self.domain.register(bytes, access, self.order).map_err(|error| error.source);
         let lease = self.cache.acquire(address..address + len, access, register)?;
         let registration = self.cache.registration(lease);
         let key =

@@ -6,7 +6,8 @@ use rdma_sys::ibv_sge;
 
 use super::queue_pair::Receives;
 use super::sizes::Sizes;
-use super::sys::{self, Domain, ReceiveQueue, Registration, VerbsError};
+use super::sys::{self, Domain, ReceiveQueue, Registration, VerbsError, WriteOrder};
+use crate::config::Settings;
 use crate::memory::{Access, BufferPool, Slot};
 use crate::transport::link::MAX_CHAIN;
 use crate::transport::link::chunk::BUFFER_LEN;
@@ -37,16 +38,17 @@ pub struct Pools {
 }
 
 impl Pools {
-    pub fn new(domain: &Arc<Domain>, sizes: &Sizes, wants_huge: bool) -> sys::Result<Self> {
+    pub fn new(domain: &Arc<Domain>, sizes: &Sizes, settings: &Settings) -> sys::Result<Self> {
         let (depth, count) = (sizes.receive_depth, sizes.send_buffers + sizes.receive_buffers());
-        let mapped = BufferPool::new(count, wants_huge);
+        let mapped = BufferPool::new(count, settings.hugepage);
         let mut buffers = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
         let set_aside = buffers.set_aside(sizes.receive_buffers());
         let (first, spent, receives) = match sizes.peer_queues {
             None => (0, set_aside, Receives::Shared(ReceiveQueue::new(domain, depth)?)),
             Some(_) => (set_aside.len(), Vec::new(), Receives::Own(depth)),
         };
-        let registration = domain.register(buffers.span(first..count), Access::Local)?;
+        let registration =
+            domain.register(buffers.span(first..count), Access::Local, WriteOrder::for_buffers(settings))?;
         let mut pools =
             Self { receives, registration, buffers, spent, batch: (depth / 16).clamp(1, MAX_CHAIN) };
         pools.repost()?;

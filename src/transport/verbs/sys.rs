@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rdma_sys::*;
 
+use crate::config::Settings;
 use crate::memory::{Access, page_size};
 use crate::process::descriptor::ParentOnly;
 use crate::transport::link::MAX_CHAIN;
@@ -257,6 +258,21 @@ owner!(Registration(ibv_mr, ibv_dereg_mr) { _pinned: PinnedBytes });
 owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { domain: Arc<Domain> });
 owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { _domain: Arc<Domain> });
 
+/// Whether the device's writes to some memory may overtake each other on the bus. None overtakes a completion, and
+/// no completion overtakes them; so relaxing is safe for memory that is read only after one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteOrder {
+    Strict,
+    Relaxed,
+}
+
+impl WriteOrder {
+    /// For memory that is read only after a completion.
+    pub fn for_buffers(settings: &Settings) -> Self {
+        if settings.relaxed_ordering { Self::Relaxed } else { Self::Strict }
+    }
+}
+
 impl Domain {
     pub fn new(context: Context) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
@@ -274,7 +290,12 @@ impl Domain {
     }
 
     /// Registering alone lets nothing touch the memory: that takes a posted request, or a key given to a peer.
-    pub fn register(self: &Arc<Self>, bytes: Range<usize>, access: Access) -> Result<Registration> {
+    pub fn register(
+        self: &Arc<Self>,
+        bytes: Range<usize>,
+        access: Access,
+        order: WriteOrder,
+    ) -> Result<Registration> {
         let flags = match access {
             Access::ReadOnly => ibv_access_flags(0),
             Access::Local => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
@@ -282,9 +303,18 @@ impl Domain {
                 ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
             }
         };
+        // Through this call, the flag is dropped where the kernel or the device does not know it.
+        let is_relaxed = order == WriteOrder::Relaxed;
+        let flags = flags.0 | if is_relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         // SAFETY: the kernel checks the range.
         let raw = unsafe {
-            ibv_reg_mr(self.raw.as_ptr(), bytes.start as *mut c_void, bytes.len(), flags.0 as c_int)
+            ibv_reg_mr_iova2(
+                self.raw.as_ptr(),
+                bytes.start as *mut c_void,
+                bytes.len(),
+                bytes.start as u64,
+                flags,
+            )
         };
         let raw = created("ibv_reg_mr", raw)?;
         let len = bytes.end.next_multiple_of(page_size()) - bytes.start / page_size() * page_size();

@@ -13,7 +13,9 @@ use super::peer_queues::{self, PeerQueues};
 use super::pools::{Pools, receive_slot};
 use super::queue_pair::{QueuePair, Request};
 use super::sizes::Sizes;
-use super::sys::{self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion};
+use super::sys::{
+    self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion, WriteOrder,
+};
 use crate::config::Settings;
 use crate::memory::{Access, BufferPool, SharedWords, Slot};
 use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
@@ -70,7 +72,7 @@ impl ReliableWire {
         let (completions, pools, max_inline) = loop {
             let made = CompletionQueue::new(domain, sizes.receive_buffers() + sizes.budget).and_then(
                 |completions| {
-                    let pools = Pools::new(domain, &sizes, settings.hugepage)?;
+                    let pools = Pools::new(domain, &sizes, settings)?;
                     // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
                     let max_inline =
                         QueuePair::max_inline(&completions, pools.receives(), sizes.depth, CELL_LEN)?;
@@ -82,9 +84,12 @@ impl ReliableWire {
                 made => break made?,
             }
         };
+        let order = WriteOrder::for_buffers(settings);
         Ok(Self {
             stopped: VecDeque::new(),
-            peer_queues: sizes.peer_queues.map(|most| Box::new(PeerQueues::new(most, sizes.receive_depth))),
+            peer_queues: sizes
+                .peer_queues
+                .map(|most| Box::new(PeerQueues::new(most, sizes.receive_depth, order))),
             pools,
             completions,
             domain: Arc::clone(domain),
@@ -264,7 +269,10 @@ impl Wire for ReliableWire {
         let mapping = SharedWords::new(words).ok()?;
         let bytes = mapping.words().as_ptr_range();
         let bytes = bytes.start.expose_provenance()..bytes.end.addr();
-        let registration = self.domain.register(bytes.clone(), Access::RemoteWrite).ok()?;
+        // No completion follows these writes. A checksum passes once the bytes are right, which old ones may be by
+        // chance; and the part that was still on its way could then land on top of the next lap.
+        let registration =
+            self.domain.register(bytes.clone(), Access::RemoteWrite, WriteOrder::Strict).ok()?;
         let start = Remote { address: bytes.start as u64, key: registration.remote_key() };
         Some((RingMemory { _registration: registration, mapping }, start))
     }

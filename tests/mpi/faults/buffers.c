@@ -86,7 +86,7 @@ static void one_side_refused(void)
 {
     transfer(private_pages(LARGE), LARGE);
     for (int side = 0; side < 2; side++) {
-        ledger()->fail_every(rank == side ? "ibv_reg_mr" : NULL);
+        ledger()->fail_every(rank == side ? "ibv_reg_mr_iova2" : NULL);
         transfer(private_pages(LARGE), LARGE);
     }
     ledger()->fail_every(NULL);
