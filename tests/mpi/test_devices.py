@@ -1,7 +1,7 @@
 """A device's queues and memory, mostly under the stand-in for real cards."""
 
 import pytest
-from faults.common import LEDGER, by_rank, port_name, refusal
+from faults.common import LEDGER, by_rank, port_name, refusal, with_locked_memory
 
 from harness import built
 
@@ -84,3 +84,34 @@ def test_everything_but_rings_has_relaxed_ordering(mpi, card, setting):
     for rank in result.cards:
         assert rank["registrations"] >= 3
         assert rank["relaxed_registrations"] == (0 if setting else rank["registrations"] - 1)
+
+
+# The default pools and their queues pin this much on mlx5, before any queue pair.
+POOLS_KIB = 3604
+
+
+def test_short_memory_costs_buffers_and_not_inline_data(mpi):
+    staging = {"PIN_LIMIT": (POOLS_KIB + 20) << 10}
+    result = mpi.run(*PAIRS, ranks=1, card="mlx5-ib", staging=staging, settings={"LOG": "debug"})
+    assert any("256 bytes inline" in line and "send_buffers: 64," in line for line in result.log("debug"))
+
+
+def test_pools_leave_locked_memory_for_peers(mpi):
+    result = mpi.run(*PAIRS, ranks=3, card="mlx5-ib", inner=with_locked_memory(POOLS_KIB + 40))
+    assert result.total("verbs_connections_total") == 6 and result.total("streamed_bytes") == 0, result
+    (notice,) = result.log("warn")
+    assert "smaller pools" in notice and "ulimit -l" in notice
+
+
+@pytest.mark.parametrize(("inner", "evicted"), [([], 0), (with_locked_memory(8 << 10), 8)])
+def test_lack_of_queue_pairs_does_not_empty_the_cache(mpi, inner, evicted):
+    options = {"card": "hfi1", "staging": {"QUEUE_PAIRS_0": 1}, "settings": AUTO, "inner": inner}
+    result = mpi.run("faults/reuse", "third_peer", 16, ranks=3, **options)
+    assert result.total("cache_hits") == 2 * 16 - evicted, result
+    (notice,) = result.log("warn")
+    assert "no queue pairs left" in notice
+
+
+def test_idle_registrations_give_way_to_a_new_peer(mpi):
+    result = mpi.run("faults/reuse", "third_peer", 32, ranks=3, card="e810", inner=with_locked_memory(2560))
+    assert_all_on_verbs(result)

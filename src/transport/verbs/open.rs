@@ -4,11 +4,11 @@ use super::pinning::LOCKED_MEMORY_TOPIC;
 use super::placement::Placement;
 use super::port;
 use super::rail::Rail;
+use super::sizes::locked_memory_wanted;
 use super::sys::VerbsError;
 use crate::config::Settings;
 use crate::memory::locked_memory_limit;
 use crate::report::Notices;
-use crate::transport::link::chunk::BUFFER_LEN;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
@@ -32,7 +32,7 @@ fn locked_memory_advice(error: &VerbsError, wanted: usize) -> String {
 
 fn shortfall(limit: usize, wanted: usize) -> String {
     format!(
-        "locked memory is limited to {} KiB, and the pools want {} KiB: raise ulimit -l",
+        "locked memory is limited to {} KiB, and the pools and queues want {} KiB: raise ulimit -l",
         limit >> 10,
         wanted >> 10
     )
@@ -51,13 +51,13 @@ pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -
             ports.iter().zip(verdicts.iter().flatten()).map(|(port, why)| format!("{}: {why}", port.name()));
         return Err(Unavailable::NoPort(reasons.collect::<Vec<_>>().join("; ")));
     };
-    let wanted = (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN;
+    let wanted = locked_memory_wanted(settings);
     let opened = Rail::new(ports[chosen].clone(), settings);
     let mut rail =
         opened.map_err(|error| Unavailable::Setup { port: ports[chosen].name(), error, wanted })?;
-    if let Some(limit) = locked_memory_limit().filter(|&limit| limit < wanted) {
+    if let Some(limit) = locked_memory_limit().filter(|_| rail.links().wire().has_shrunk()) {
         notices.add_early(format!(
-            "using smaller pools, and copying large messages: {}",
+            "using smaller pools, and perhaps copying large messages: {}",
             shortfall(limit, wanted)
         ));
         notices.cover(LOCKED_MEMORY_TOPIC);

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::sys::{self, Domain, Registration, WriteOrder};
+use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
 use crate::config::{PREFIX, Settings};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
@@ -124,9 +124,15 @@ impl Pinning {
         }
     }
 
-    /// Drops one idle registration. False if there is none.
-    pub fn evict(&mut self) -> bool {
-        self.cache.evict().is_some()
+    /// Unpins this much of what is idle, or all of it. False if that cannot have helped.
+    pub fn make_room(&mut self, bytes: usize) -> bool {
+        // With no limit, a device that is out of memory has run out of queue pairs.
+        if locked_memory_limit().is_none() {
+            return false;
+        }
+        let before = self.cache.pinned_bytes();
+        while self.cache.pinned_bytes() + bytes > before && self.cache.evict().is_some() {}
+        self.cache.pinned_bytes() < before
     }
 
     pub fn tick(&mut self) {
@@ -139,6 +145,17 @@ impl Pinning {
         stats.cache_misses += misses;
         stats.pinned_bytes += pinned as u64;
         stats.pinned_peak += peak as u64;
+    }
+}
+
+/// What to add to the error of a connection that could not be made.
+pub fn shortage_advice(error: &VerbsError) -> String {
+    match (error.is_out_of_memory(), locked_memory_limit()) {
+        (false, _) => String::new(),
+        (true, None) => ": it may have no queue pairs left".into(),
+        (true, Some(limit)) => {
+            format!(": raise ulimit -l from {} KiB, unless it has no queue pairs left", limit >> 10)
+        }
     }
 }
 

@@ -5,10 +5,11 @@ use std::mem::{MaybeUninit, zeroed};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use rdma_sys::*;
 
 use super::address::Path;
-use super::sys::{CompletionQueue, ReceiveQueue, Result, created, owner, succeeded};
+use super::sys::{CompletionQueue, Domain, ReceiveQueue, Result, created, owner, succeeded};
 use crate::config::Settings;
 use crate::transport::link::{MAX_CHAIN, Operation};
 use crate::transport::traits::Remote;
@@ -77,17 +78,17 @@ impl QueuePair {
         Self::create(completions, receives, depth, inline).map(|(queue_pair, _)| queue_pair)
     }
 
-    /// No call says how much may be inline, so this asks for less and less until the device agrees.
-    pub fn max_inline(
-        completions: &Arc<CompletionQueue>,
-        receives: &Receives,
-        depth: usize,
-        most: usize,
-    ) -> Result<usize> {
-        match Self::create(completions, receives, depth, most) {
-            Ok((_, granted)) => Ok(granted.min(most)),
-            Err(_) if most > 0 => Self::max_inline(completions, receives, depth, most.saturating_sub(32)),
-            Err(error) => Err(error),
+    /// No call says how much may be inline, so this asks for less and less until the device agrees. Drivers refuse
+    /// with various errors, so it must come before the pools, while none can mean that memory is short.
+    pub fn max_inline(domain: &Arc<Domain>, depth: usize, most: usize) -> Result<usize> {
+        let completions = CompletionQueue::new(domain, depth + 1)?;
+        let mut asked = most;
+        loop {
+            match Self::create(&completions, &Receives::Own(1), depth, asked) {
+                Ok((_, granted)) => return Ok(granted.min(asked)),
+                Err(_) if asked > 0 => asked = asked.saturating_sub(32),
+                Err(error) => return Err(error),
+            }
         }
     }
 
@@ -117,6 +118,8 @@ impl QueuePair {
             qp_type: ibv_qp_type::IBV_QPT_RC,
             sq_sig_all: 0,
         };
+        // bnxt_re refuses without setting it, and an old ENOMEM would pass for a shortage.
+        Errno::EINVAL.set();
         // SAFETY: the queues are alive, and the new object keeps them so.
         let raw =
             created("ibv_create_qp", unsafe { ibv_create_qp(completions.domain().as_ptr(), &mut wanted) })?;

@@ -8,7 +8,7 @@ use rdma_sys::ibv_port_state::IBV_PORT_ACTIVE;
 use rustc_hash::FxHashMap;
 
 use super::address::Address;
-use super::pinning::Pinning;
+use super::pinning::{Pinning, shortage_advice};
 use super::port::Port;
 use super::sys::{self, Alarm, Domain, VerbsError};
 use super::wire::ReliableWire;
@@ -83,13 +83,16 @@ impl Rail {
         if let Some(outage) = self.outage.as_deref().or(self.links.wire().failure()) {
             return Err(outage.into());
         }
-        let queue_pair = loop {
-            match self.links.wire_mut().create_channel(peer) {
-                // A real card pins each send queue, and idle registrations may be holding the room for it.
-                Err(error) if error.is_out_of_memory() && self.pinning.evict() => {}
-                made => break made.map_err(|error| format!("{error} on {}", self.name()))?,
+        let room = self.links.wire().peer_bytes();
+        let made = match self.links.wire_mut().create_channel(peer) {
+            // A real card pins each send queue, and idle registrations may be holding the room for it.
+            Err(error) if error.is_out_of_memory() && self.pinning.make_room(room) => {
+                self.links.wire_mut().create_channel(peer)
             }
+            made => made,
         };
+        let queue_pair =
+            made.map_err(|error| format!("{error} on {}{}", self.name(), shortage_advice(&error)))?;
         // A random start keeps stray packets of an earlier connection out of this one.
         let psn = getrandom::u32().unwrap_or(0) & 0xff_ffff;
         let address =

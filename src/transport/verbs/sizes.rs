@@ -3,11 +3,21 @@
 use rdma_sys::ibv_device_attr;
 
 use crate::config::Settings;
+use crate::transport::link::chunk::BUFFER_LEN;
 
 const SEND_QUEUE_DEPTH: usize = 64;
 const SEND_BUDGET: usize = 4096;
+/// The locked memory that the pools leave for the completion queue and for peers, or half of a smaller limit.
+const QUEUE_ROOM: usize = 2 << 20;
+/// More than any card pins for one queue pair, even in pages of 64 KiB.
+const QUEUE_PAIR_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Copy)]
+/// With this much, nothing is made smaller.
+pub fn locked_memory_wanted(settings: &Settings) -> usize {
+    (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN + QUEUE_ROOM
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {
     pub send_buffers: usize,
     /// Of each send queue.
@@ -39,6 +49,18 @@ impl Sizes {
 
     pub fn receive_buffers(&self) -> usize {
         self.receive_depth * self.peer_queues.unwrap_or(1)
+    }
+
+    /// The most that one more peer pins.
+    pub fn peer_bytes(&self) -> usize {
+        QUEUE_PAIR_BYTES + self.peer_queues.map_or(0, |_| self.receive_depth * BUFFER_LEN)
+    }
+
+    /// Cut down to leave room for peers under a limit on locked memory.
+    pub fn within(self, limit: usize) -> Self {
+        let pools = (self.send_buffers + self.peer_queues.map_or(self.receive_depth, |_| 0)) * BUFFER_LEN;
+        let smaller = self.halved().filter(|_| pools > limit - QUEUE_ROOM.min(limit / 2));
+        smaller.map_or(self, |sizes| sizes.within(limit))
     }
 
     /// `None` if the pools can be no smaller.

@@ -17,7 +17,7 @@ use super::sys::{
     self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion, WriteOrder,
 };
 use crate::config::Settings;
-use crate::memory::{Access, BufferPool, SharedWords, Slot};
+use crate::memory::{Access, BufferPool, SharedWords, Slot, locked_memory_limit};
 use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
 use crate::transport::link::{Completion, Limits, Operation, Payload, Wire};
 use crate::transport::traits::{PeerId, Remote};
@@ -36,6 +36,8 @@ pub struct ReliableWire {
     batch: Batch,
     peers: FxHashMap<u32, PeerId>,
     limits: Limits,
+    peer_bytes: usize,
+    has_shrunk: bool,
     /// What the link layer has yet to hear, once the completion queue is empty.
     news: VecDeque<Completion>,
     /// Why the completion queue or the receive queue cannot be used.
@@ -67,23 +69,24 @@ impl AsRef<[AtomicU64]> for RingMemory {
 
 impl ReliableWire {
     pub(super) fn new(domain: &Arc<Domain>, name: String, settings: &Settings) -> sys::Result<Self> {
-        let mut sizes = Sizes::new(&domain.context().attributes()?, settings);
+        let wanted = Sizes::new(&domain.context().attributes()?, settings);
+        let max_inline = QueuePair::max_inline(domain, wanted.depth, CELL_LEN)?;
+        let mut sizes = locked_memory_limit().map_or(wanted, |limit| wanted.within(limit));
         // Real cards pin their queues as well as the pools, so all shrink until they fit the limit together.
-        let (completions, pools, max_inline) = loop {
-            let made = CompletionQueue::new(domain, sizes.receive_buffers() + sizes.budget).and_then(
-                |completions| {
-                    let pools = Pools::new(domain, &sizes, settings)?;
-                    // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
-                    let max_inline =
-                        QueuePair::max_inline(&completions, pools.receives(), sizes.depth, CELL_LEN)?;
-                    Ok((completions, pools, max_inline))
-                },
-            );
+        let (completions, pools) = loop {
+            let entries = sizes.receive_buffers() + sizes.budget;
+            let made = CompletionQueue::new(domain, entries).and_then(|completions| {
+                let pools = Pools::new(domain, &sizes, settings)?;
+                // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
+                QueuePair::new(&completions, pools.receives(), sizes.depth, max_inline)?;
+                Ok((completions, pools))
+            });
             match made {
                 Err(error) if error.is_out_of_memory() => sizes = sizes.halved().ok_or(error)?,
                 made => break made?,
             }
         };
+        log::debug!("{name} takes {max_inline} bytes inline, and has {sizes:?}");
         let order = WriteOrder::for_buffers(settings);
         Ok(Self {
             stopped: VecDeque::new(),
@@ -96,10 +99,22 @@ impl ReliableWire {
             batch: Batch::default(),
             peers: FxHashMap::default(),
             limits: Limits { depth: sizes.depth, budget: sizes.budget, max_inline },
+            peer_bytes: sizes.peer_bytes(),
+            has_shrunk: sizes != wanted,
             news: VecDeque::new(),
             failure: None,
             name,
         })
+    }
+
+    /// Whether the pools are smaller than the settings ask, for want of memory.
+    pub(super) fn has_shrunk(&self) -> bool {
+        self.has_shrunk
+    }
+
+    /// The most that a new channel pins.
+    pub(super) fn peer_bytes(&self) -> usize {
+        self.peer_bytes
     }
 
     /// The most chunks that a peer should have on their way here.

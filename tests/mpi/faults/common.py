@@ -31,6 +31,11 @@ def by_rank(setting, *values):
     return ["bash", "-c", script, "by_rank", *values]
 
 
+def with_locked_memory(kibibytes):
+    """Words for `inner`. Root ignores the limit until it loses this capability."""
+    return ["prlimit", f"--memlock={kibibytes << 10}", "setpriv", "--bounding-set=-ipc_lock"]
+
+
 def free_ports(count):
     """Consecutive ports that nothing uses, below those that the kernel hands out."""
     run = []

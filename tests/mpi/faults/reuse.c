@@ -31,7 +31,23 @@ static void read_only(void)
     }
 }
 
+/* Fills the cache with as many buffers as the argument says, meets rank 2, and then uses them again. */
+static void third_peer(void)
+{
+    int count = number_argument(0);
+    char *buffers = private_pages(count * MIDDLE);
+    for (int i = 0; rank < 2 && i < count; i++)
+        transfer(buffers + i * MIDDLE, MIDDLE);
+    if (rank == 0)
+        MPI_Ssend(NULL, 0, MPI_BYTE, 2, 0, WORLD);
+    if (rank == 2)
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; rank < 2 && i < count; i++)
+        transfer(buffers + i * MIDDLE, MIDDLE);
+}
+
 int main(int argc, char **argv)
 {
-    return RUN_SCENARIOS(argc, argv, SCENARIO(private), SCENARIO(shared), SCENARIO(large), SCENARIO(read_only));
+    return RUN_SCENARIOS(argc, argv, SCENARIO(private), SCENARIO(shared), SCENARIO(large), SCENARIO(read_only),
+                         SCENARIO(third_peer));
 }

@@ -7,7 +7,7 @@ import pytest
 
 from harness import built
 
-from .common import LEDGER, refusal
+from .common import LEDGER, refusal, with_locked_memory
 
 # Nothing reports a change to a file, so ferry need not cache these. It must cache the others.
 FILE_BACKED = {
@@ -25,11 +25,6 @@ def cache_use(result):
     found = re.findall(r"^(\w+) on rank (\d): (cached|uncached)$", result.stdout, re.MULTILINE)
     assert len(found) == 2 * result.stdout.count("running ") > 0, result
     return {(change, int(rank)): use == "cached" for change, rank, use in found}
-
-
-def with_locked_memory(kibibytes):
-    """Words for `inner`. Root ignores the limit until it loses this capability."""
-    return ["prlimit", f"--memlock={kibibytes << 10}", "setpriv", "--bounding-set=-ipc_lock"]
 
 
 def test_changed_pages_never_give_old_data(mpi):
