@@ -35,12 +35,28 @@ def test_peers_beyond_the_last_receive_queue_get_tcp(mpi):
     assert "TCP" in notice and "PEER_QUEUES" in notice
 
 
-def test_closed_queue_pairs_give_back_their_receive_queues(mpi):
-    options = {"ranks": 1, "preload": LEDGER, "card": "e810", "settings": {"PEER_QUEUES": 4}}
+def connect_repeatedly(mpi, **options):
+    """Two jobs meet and part seven times, always over verbs. Returns their results."""
+    options |= {"ranks": 1, "preload": LEDGER}
     server = mpi.start("faults/connections", "serve", 7, **options)
     client = mpi.start("faults/connections", "connect_again", 7, port_name(server), **options)
-    for result in (client.wait(), server.wait()):
+    results = client.wait(), server.wait()
+    for result in results:
         assert_all_on_verbs(result)
+    return results
+
+
+def test_closed_queue_pairs_give_back_their_receive_queues(mpi):
+    connect_repeatedly(mpi, card="e810", settings={"PEER_QUEUES": 4})
+
+
+def test_closed_queue_pair_is_kept_until_its_shared_buffers_are_back(mpi):
+    for result in connect_repeatedly(mpi, card="mlx5-ib", staging={"FLUSH_RECEIVES": 1, "FLUSH_MS": 150}):
+        assert result.cards[0]["lost_receives"] == 0, result
+
+
+def test_closed_queue_pair_goes_as_soon_as_the_device_says_so(mpi):
+    connect_repeatedly(mpi, card="mlx5-ib", staging={"QUEUE_PAIRS": 6, "FLUSH_MS": 0})
 
 
 def test_a_refused_receive_buffer_is_an_error_and_no_hang(mpi):

@@ -10,6 +10,7 @@ pub mod port;
 mod queue_pair;
 mod rail;
 mod sizes;
+mod stopped;
 mod sys;
 mod wire;
 

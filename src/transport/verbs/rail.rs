@@ -165,6 +165,7 @@ impl Rail {
                         self.links.fail(peer, format!("the queue pair on {name} had {what}").into(), signals);
                     }
                 }
+                Some(Alarm::Flushed(number)) => self.links.wire_mut().mark_flushed(number),
                 Some(_) => {}
             }
         }

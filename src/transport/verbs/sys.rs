@@ -117,7 +117,12 @@ pub fn devices() -> Vec<Device> {
 pub enum Alarm {
     PortDown(u8),
     PortUp(u8),
-    QueuePair { number: u32, what: &'static str },
+    QueuePair {
+        number: u32,
+        what: &'static str,
+    },
+    /// A queue pair that has stopped or failed has completed the last of its shared receives.
+    Flushed(u32),
     Device(&'static str),
     Harmless,
 }
@@ -200,6 +205,7 @@ impl Context {
                 () if is(IBV_EVENT_QP_FATAL) => queue_pair("a fatal error"),
                 () if is(IBV_EVENT_QP_REQ_ERR) => queue_pair("an invalid request"),
                 () if is(IBV_EVENT_QP_ACCESS_ERR) => queue_pair("an access violation"),
+                () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => Alarm::Flushed((*event.element.qp).qp_num),
                 () if is(IBV_EVENT_CQ_ERR) => Alarm::Device("its completion queue overran"),
                 () if is(IBV_EVENT_SRQ_ERR) => Alarm::Device("its shared receive queue failed"),
                 () if is(IBV_EVENT_DEVICE_FATAL) => Alarm::Device("it had a fatal error"),

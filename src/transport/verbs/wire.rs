@@ -13,6 +13,7 @@ use super::peer_queues::{self, PeerQueues};
 use super::pools::{Pools, receive_slot};
 use super::queue_pair::{QueuePair, Request};
 use super::sizes::Sizes;
+use super::stopped::Stopped;
 use super::sys::{
     self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion, WriteOrder,
 };
@@ -22,12 +23,9 @@ use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
 use crate::transport::link::{Completion, Limits, Operation, Payload, Wire};
 use crate::transport::traits::{PeerId, Remote};
 
-/// Ample for a stopped queue pair's last completions to appear.
-const STOP_GRACE: Duration = Duration::from_millis(50);
-
 /// The fields drop in this order: queue pairs first, then the memory that they could reach.
 pub struct ReliableWire {
-    stopped: VecDeque<Stopped>,
+    stopped: Stopped,
     /// Set if there is no shared receive queue.
     peer_queues: Option<Box<PeerQueues>>,
     pools: Pools,
@@ -43,15 +41,6 @@ pub struct ReliableWire {
     /// Why the completion queue or the receive queue cannot be used.
     failure: Option<String>,
     name: String,
-}
-
-/// A closed channel. Destroyed at once, it would take with it the receive buffers that it was filling.
-struct Stopped {
-    number: u32,
-    _queue_pair: Option<QueuePair>,
-    outstanding: usize,
-    /// Set by the first tick after the stop.
-    until: Option<Duration>,
 }
 
 /// Each is registered alone, so that its key opens nothing else.
@@ -89,7 +78,7 @@ impl ReliableWire {
         log::debug!("{name} takes {max_inline} bytes inline, and has {sizes:?}");
         let order = WriteOrder::for_buffers(settings);
         Ok(Self {
-            stopped: VecDeque::new(),
+            stopped: Stopped::default(),
             peer_queues: sizes
                 .peer_queues
                 .map(|most| Box::new(PeerQueues::new(most, sizes.receive_depth, order))),
@@ -151,20 +140,19 @@ impl ReliableWire {
 
     /// Whether [`Self::destroy_stopped`] has work, before which every completion must be taken.
     pub(super) fn tick(&mut self, now: Duration) -> bool {
-        for stopped in self.stopped.iter_mut().rev().take_while(|it| it.until.is_none()) {
-            stopped.until = Some(now + STOP_GRACE);
-        }
-        self.stopped.front().is_some_and(|it| it.until < Some(now))
+        self.stopped.tick(now)
+    }
+
+    /// The device has reported that a queue pair will complete no more shared receives.
+    pub(super) fn mark_flushed(&mut self, queue_pair: u32) {
+        self.stopped.mark_flushed(queue_pair);
     }
 
     pub(super) fn destroy_stopped(&mut self, now: Duration) {
-        let due = self.stopped.partition_point(|it| it.until.is_some_and(|until| until < now));
-        for stopped in self.stopped.drain(..due) {
-            let Stopped { number, outstanding, .. } = stopped;
-            drop(stopped);
+        self.stopped.destroy_due(now, |number, outstanding| {
             self.peer_queues.iter_mut().for_each(|queues| queues.vacate(number));
             self.news.push_back(Completion::Closed(outstanding));
-        }
+        });
     }
 
     /// `None` for a closed channel's.
@@ -297,8 +285,6 @@ impl Wire for ReliableWire {
         let (number, peer) = (channel.number(), self.peers.remove(&channel.number()));
         self.news.retain(|news| !matches!(news, Completion::Failed(failed, _) if Some(*failed) == peer));
         self.peer_queues.iter_mut().for_each(|queues| queues.close(number));
-        // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
-        let queue_pair = channel.stop().is_ok().then_some(channel);
-        self.stopped.push_back(Stopped { number, _queue_pair: queue_pair, outstanding, until: None });
+        self.stopped.add(channel, outstanding, self.peer_queues.is_none());
     }
 }

@@ -1,0 +1,69 @@
+//! Closed queue pairs. Destroyed at once, one would take with it the shared receive buffers that it was filling.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+use super::queue_pair::QueuePair;
+
+/// For devices that never report a queue pair's last receive, such as Soft-RoCE in Linux 6.1.
+const BACKSTOP: Duration = Duration::from_secs(1);
+/// Room for those that wait at one time, unless a great many close together.
+const USUAL_COUNT: usize = 64;
+
+struct Entry {
+    number: u32,
+    queue_pair: Option<QueuePair>,
+    outstanding: usize,
+    /// Set by the first tick after the stop.
+    until: Option<Duration>,
+}
+
+pub struct Stopped {
+    entries: Vec<Entry>,
+    /// The queue pairs that will complete no more receives. One that has failed may be here before it is closed.
+    flushed: FxHashSet<u32>,
+}
+
+impl Default for Stopped {
+    fn default() -> Self {
+        let flushed = FxHashSet::with_capacity_and_hasher(USUAL_COUNT, Default::default());
+        Self { entries: Vec::with_capacity(USUAL_COUNT), flushed }
+    }
+}
+
+impl Stopped {
+    pub fn add(&mut self, queue_pair: QueuePair, outstanding: usize, shares_receives: bool) {
+        let number = queue_pair.number();
+        // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
+        let queue_pair = queue_pair.stop().is_ok().then_some(queue_pair);
+        // These hold no shared buffer. They wait only until the completions that bear their number have been taken.
+        let until = (queue_pair.is_none() || !shares_receives).then_some(Duration::ZERO);
+        self.entries.push(Entry { number, queue_pair, outstanding, until });
+    }
+
+    pub fn mark_flushed(&mut self, number: u32) {
+        self.flushed.insert(number);
+    }
+
+    /// Whether [`Self::destroy_due`] has work.
+    pub fn tick(&mut self, now: Duration) -> bool {
+        let mut has_due = false;
+        for entry in &mut self.entries {
+            if self.flushed.contains(&entry.number) {
+                entry.until = Some(Duration::ZERO);
+            }
+            has_due |= *entry.until.get_or_insert(now + BACKSTOP) <= now;
+        }
+        has_due
+    }
+
+    /// Shows the number of each that has gone, and how many requests it had outstanding.
+    pub fn destroy_due(&mut self, now: Duration, mut show: impl FnMut(u32, usize)) {
+        for entry in self.entries.extract_if(.., |entry| entry.until.is_some_and(|until| until <= now)) {
+            drop(entry.queue_pair);
+            self.flushed.remove(&entry.number);
+            show(entry.number, entry.outstanding);
+        }
+    }
+}
