@@ -131,3 +131,9 @@ def test_lack_of_queue_pairs_does_not_empty_the_cache(mpi, inner, evicted):
 def test_idle_registrations_give_way_to_a_new_peer(mpi):
     result = mpi.run("faults/reuse", "third_peer", 32, ranks=3, card="e810", inner=with_locked_memory(2560))
     assert_all_on_verbs(result)
+
+
+def test_job_is_told_when_nothing_protects_it_from_fork(mpi):
+    result = mpi.run(*PAIRS, preload="faults/preload_late_fork_init", settings={"CACHE_ENTRIES": 0})
+    (notice,) = result.log("warn")
+    assert "ibv_fork_init" in notice and "RDMAV_FORK_SAFE" in notice

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
+use super::sys::{self, Domain, ForkGuard, Registration, VerbsError, WriteOrder};
 use crate::config::{PREFIX, Settings};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
@@ -61,6 +61,13 @@ impl Pinning {
     }
 
     pub fn add_notices(&self, notices: &mut Notices) {
+        if sys::prepare_for_fork() == ForkGuard::Nothing {
+            notices.add_early(
+                "fork may corrupt messages: this kernel does not protect pinned pages, and ibv_fork_init failed, \
+                 as it does once another library has registered memory; set RDMAV_FORK_SAFE=1"
+                    .into(),
+            );
+        }
         if let Some(why) = &self.obstacle {
             notices.add_early(format!(
                 "the registration cache is off: {why}; large messages are slower for it \
@@ -161,7 +168,7 @@ pub fn shortage_advice(error: &VerbsError) -> String {
 
 /// Starts the watch that the registration cache needs, or says why there can be none on this node.
 pub fn cache_watch() -> Result<Watch, String> {
-    if !sys::prepare_for_fork() {
+    if sys::prepare_for_fork() != ForkGuard::Kernel {
         return Err("this kernel does not say that pinned pages stay in place across fork".into());
     }
     Watch::start().map_err(|error| format!("userfaultfd cannot watch for unmaps here: {error}"))

@@ -1,4 +1,7 @@
 //! Owning wrappers around libibverbs. Each object keeps its parents alive, so teardown follows ownership.
+//!
+//! Use none of rdma-sys's own `_ex` wrappers: on 64-bit machines they never find the extended context, and say that
+//! the call is unsupported. Its `___ibv_query_port` then takes the older call, which has every field that is used.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::io;
@@ -47,16 +50,26 @@ pub fn succeeded(verb: &'static str, status: c_int) -> Result<()> {
     }
 }
 
-/// Whether the kernel keeps a parent's pinned pages its own across `fork`. If not, libibverbs is told to hide
-/// them from children, which keeps the parent's data right.
-pub fn prepare_for_fork() -> bool {
+/// What keeps a parent's pinned pages its own across `fork`.
+#[derive(PartialEq, Eq)]
+pub enum ForkGuard {
+    Kernel,
+    /// libibverbs hides them from children.
+    Library,
+    /// It was too late to ask libibverbs, as another library had registered memory.
+    Nothing,
+}
+
+pub fn prepare_for_fork() -> ForkGuard {
     // SAFETY: neither call has preconditions.
     unsafe {
-        let is_safe = ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
-        if !is_safe {
-            ibv_fork_init();
+        if ibv_is_fork_initialized() == IBV_FORK_UNNEEDED {
+            ForkGuard::Kernel
+        } else if ibv_fork_init() == 0 {
+            ForkGuard::Library
+        } else {
+            ForkGuard::Nothing
         }
-        is_safe
     }
 }
 
