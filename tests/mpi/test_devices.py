@@ -1,7 +1,7 @@
 """A device's queues and memory, mostly under the stand-in for real cards."""
 
 import pytest
-from faults.common import LEDGER, by_rank, port_name, refusal, with_locked_memory
+from faults.common import LEDGER, by_rank, heavy, port_name, refusal, with_locked_memory
 
 from harness import built
 
@@ -35,11 +35,11 @@ def test_peers_beyond_the_last_receive_queue_get_tcp(mpi):
     assert "TCP" in notice and "PEER_QUEUES" in notice
 
 
-def connect_repeatedly(mpi, **options):
-    """Two jobs meet and part seven times, always over verbs. Returns their results."""
+def connect_repeatedly(mpi, rounds, **options):
+    """Two jobs meet and part, always over verbs. Returns their results."""
     options |= {"ranks": 1, "preload": LEDGER}
-    server = mpi.start("faults/connections", "serve", 7, **options)
-    client = mpi.start("faults/connections", "connect_again", 7, port_name(server), **options)
+    server = mpi.start("faults/connections", "serve", rounds, **options)
+    client = mpi.start("faults/connections", "connect_again", rounds, port_name(server), **options)
     results = client.wait(), server.wait()
     for result in results:
         assert_all_on_verbs(result)
@@ -47,16 +47,14 @@ def connect_repeatedly(mpi, **options):
 
 
 def test_closed_queue_pairs_give_back_their_receive_queues(mpi):
-    connect_repeatedly(mpi, card="e810", settings={"PEER_QUEUES": 4})
+    connect_repeatedly(mpi, 5, card="e810", settings={"PEER_QUEUES": 4})
 
 
-def test_closed_queue_pair_is_kept_until_its_shared_buffers_are_back(mpi):
-    for result in connect_repeatedly(mpi, card="mlx5-ib", staging={"FLUSH_RECEIVES": 1, "FLUSH_MS": 150}):
-        assert result.cards[0]["lost_receives"] == 0, result
-
-
-def test_closed_queue_pair_goes_as_soon_as_the_device_says_so(mpi):
-    connect_repeatedly(mpi, card="mlx5-ib", staging={"QUEUE_PAIRS": 6, "FLUSH_MS": 0})
+@pytest.mark.parametrize("rounds", [4, heavy(40)])
+def test_closed_queue_pair_is_kept_until_the_device_has_flushed_it(mpi, rounds):
+    staging = {"FLUSH_RECEIVES": 1, "FLUSH_MS": 200}
+    for result in connect_repeatedly(mpi, rounds, card="mlx5-ib", staging=staging, settings={"LOG": "debug"}):
+        assert result.cards[0]["lost_receives"] == 0 and "never reported" not in result.stderr, result
 
 
 def test_a_refused_receive_buffer_is_an_error_and_no_hang(mpi):

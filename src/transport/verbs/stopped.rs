@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::queue_pair::QueuePair;
 
 /// For devices that never report a queue pair's last receive, such as Soft-RoCE in Linux 6.1.
-const BACKSTOP: Duration = Duration::from_secs(1);
+const BACKSTOP: Duration = Duration::from_secs(2);
 /// Room for those that wait at one time, unless a great many close together.
 const USUAL_COUNT: usize = 64;
 
@@ -62,7 +62,9 @@ impl Stopped {
     pub fn destroy_due(&mut self, now: Duration, mut show: impl FnMut(u32, usize)) {
         for entry in self.entries.extract_if(.., |entry| entry.until.is_some_and(|until| until <= now)) {
             drop(entry.queue_pair);
-            self.flushed.remove(&entry.number);
+            if !self.flushed.remove(&entry.number) && entry.until != Some(Duration::ZERO) {
+                log::debug!("the device never reported the last receive of queue pair {}", entry.number);
+            }
             show(entry.number, entry.outstanding);
         }
     }
