@@ -33,6 +33,12 @@ settings! {
     send_buffers: usize = "SEND_BUFFERS", "128", Number(1..=16384), [];
     /// Buffers of 8 KiB in the shared receive queue of verbs.
     receive_buffers: usize = "RECEIVE_BUFFERS", "256", Number(1..=16384), [];
+    /// Use the device's shared receive queue, if it has one. Without it, each peer gets a queue of its own.
+    shared_receives: bool = "SHARED_RECEIVES", "on", Flag, [];
+    /// Without a shared receive queue: buffers of 8 KiB for each peer, pinned as it connects. Two thirds are its credits, up to `CREDITS`.
+    peer_buffers: usize = "PEER_BUFFERS", "12", Number(1..=384), [];
+    /// Without a shared receive queue: the most peers that are reached over verbs at once. Others get TCP.
+    peer_queues: usize = "PEER_QUEUES", "256", Number(1..=16384), [];
     /// How many buffers one peer may have on their way to this rank over verbs.
     credits: usize = "CREDITS", "32", Number(1..=256), [];
     /// How many busy peers get a polled ring for their small messages over verbs.
@@ -41,6 +47,10 @@ settings! {
     pin_limit: usize = "PIN_LIMIT", "1GiB", Size(0..=1 << 40), [];
     /// How many registrations are kept for reuse. 0 turns the cache off.
     cache_entries: usize = "CACHE_ENTRIES", "1024", Number(0..=65536), [];
+    /// Over verbs, a message smaller than this is copied if the cache cannot keep its buffer, instead of being registered each time.
+    copy_limit: usize = "COPY_LIMIT", "256KiB", Size(0..=1 << 40), [];
+    /// Let the device reorder its writes to buffers over PCIe, which is faster on some processors. Rings stay in order.
+    relaxed_ordering: bool = "RELAXED_ORDERING", "on", Flag, [];
     /// Seconds for which a host may answer nothing over TCP before it counts as lost. A rank that only computes is not silent.
     link_timeout: u32 = "LINK_TIMEOUT", "60", Number(2..=86400), [];
 

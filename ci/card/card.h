@@ -53,7 +53,7 @@ extern struct settings {
     const char *ports, *changes, *faults;
     uint64_t path_mtu, inbound_mtu;
     uint64_t rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
-    uint64_t hide_sysfs, summary;
+    uint64_t receives, hide_sysfs, summary;
 } settings;
 
 #define UNSET UINT64_MAX

@@ -84,8 +84,10 @@ pub type Signals = VecDeque<Signal>;
 /// Takes the next signal if it says that this peer is readable. False if another is next.
 #[inline(always)]
 pub fn claim_readable(signals: &mut Signals, peer: PeerId) -> bool {
-    signals.is_empty()
-        || signals.pop_front_if(|it| matches!(it, Signal::Readable(it) if *it == peer)).is_some()
+    match signals.front() {
+        Some(Signal::Readable(next)) if *next == peer => signals.pop_front().is_some(),
+        other => other.is_none(),
+    }
 }
 
 impl Signal {

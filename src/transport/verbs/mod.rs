@@ -5,6 +5,7 @@ mod heartbeats;
 mod history;
 mod live_port;
 mod open;
+mod peer_queues;
 mod pinning;
 pub mod placement;
 mod pools;
@@ -14,6 +15,8 @@ mod queue_pair;
 mod rail;
 mod reach;
 mod setback;
+mod sizes;
+mod stopped;
 mod sys;
 mod wire;
 

@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use super::sys::{self, Domain, Registration};
-use crate::config::Settings;
+use super::sys::{self, Domain, ForkGuard, Registration, VerbsError, WriteOrder};
+use crate::config::{PREFIX, Settings};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
 use crate::stats::Stats;
@@ -20,7 +20,12 @@ pub const LOCKED_MEMORY_TOPIC: &str = "locked memory";
 pub struct Pinning {
     cache: Cache<Registration>,
     domain: Arc<Domain>,
+    /// A transfer ends with a write whose completion tells the receiver.
+    order: WriteOrder,
     max_region: usize,
+    copy_limit: usize,
+    /// Why the cache is off, unless the user has turned it off.
+    obstacle: Option<String>,
     /// `ulimit -l`, if it is below the setting.
     tight_limit: Option<usize>,
 }
@@ -31,19 +36,53 @@ impl Pinning {
         let limit = locked_memory_limit();
         let unlocked = limit.map_or(usize::MAX, |limit| limit.saturating_sub(domain.pinned().0 + reserved));
         let max_bytes = settings.pin_limit.min(unlocked);
-        let watch =
-            if settings.cache_entries == 0 { Err("CACHE_ENTRIES is 0".into()) } else { cache_watch() };
-        let watch = watch.inspect_err(|why| log::info!("the registration cache is off: {why}")).ok();
+        let (watch, obstacle) = match (settings.cache_entries > 0).then(cache_watch).transpose() {
+            Ok(watch) => (watch, None),
+            Err(why) => (None, Some(why)),
+        };
+        let has_watch = watch.is_some();
+        let cache = Cache::new(watch, max_bytes, settings.cache_entries);
+        let obstacle = obstacle.or((has_watch && !cache.is_on()).then(|| "it cannot start a thread".into()));
+        if !cache.is_on() {
+            log::info!(
+                "the registration cache is off: {}",
+                obstacle.as_deref().unwrap_or("CACHE_ENTRIES is 0")
+            );
+        }
         Self {
-            cache: Cache::new(watch, max_bytes, settings.cache_entries),
+            cache,
+            obstacle,
+            copy_limit: settings.copy_limit,
             domain: Arc::clone(domain),
+            order: WriteOrder::for_buffers(settings),
             max_region: MAX_REGION.min(max_bytes / 4),
             tight_limit: limit.filter(|&limit| limit < settings.pin_limit),
         }
     }
 
+    pub fn add_notices(&self, notices: &mut Notices) {
+        if sys::prepare_for_fork() == ForkGuard::Nothing {
+            notices.add_early(
+                "fork may corrupt messages: this kernel does not protect pinned pages, and ibv_fork_init failed, \
+                 as it does once another library has registered memory; set RDMAV_FORK_SAFE=1"
+                    .into(),
+            );
+        }
+        if let Some(why) = &self.obstacle {
+            notices.add_early(format!(
+                "the registration cache is off: {why}; large messages are slower for it \
+                 (ferry-info has the remedy, and {PREFIX}CACHE_ENTRIES=0 ends this notice)"
+            ));
+        }
+    }
+
+    /// Registering for one transfer programs the device twice, which only a large message repays.
+    fn is_worth_registering(&mut self, address: usize, len: usize) -> bool {
+        len >= self.copy_limit || self.cache.may_keep(address..address + len.min(self.max_region))
+    }
+
     pub fn expose(&mut self, buffer: &ReceiveBuffer, notices: &mut Notices) -> Option<Region> {
-        let address = buffer.address()?;
+        let address = buffer.address().filter(|&it| self.is_worth_registering(it, buffer.len()))?;
         let region = if self.max_region < buffer.len().min(MIN_REGION) {
             Err(Refusal::OverLimit)
         } else {
@@ -53,7 +92,7 @@ impl Pinning {
     }
 
     pub fn pin(&mut self, data: &SendBuffer, notices: &mut Notices) -> Option<Region> {
-        let address = data.address()?;
+        let address = data.address().filter(|&it| self.is_worth_registering(it, data.len()))?;
         let region = match self.register(address, data.len(), Access::Local) {
             Err(Refusal::Device(_)) => self.register(address, data.len(), Access::ReadOnly),
             other => other,
@@ -66,7 +105,8 @@ impl Pinning {
     }
 
     fn register(&mut self, address: usize, len: usize, access: Access) -> Result<Region, Refusal> {
-        let register = |bytes, access| self.domain.register(bytes, access).map_err(|error| error.source);
+        let register =
+            |bytes, access| self.domain.register(bytes, access, self.order).map_err(|error| error.source);
         let lease = self.cache.acquire(address..address + len, access, register)?;
         let registration = self.cache.registration(lease);
         let key =
@@ -91,9 +131,15 @@ impl Pinning {
         }
     }
 
-    /// Drops one idle registration. False if there is none.
-    pub fn evict(&mut self) -> bool {
-        self.cache.evict().is_some()
+    /// Unpins this much of what is idle, or all of it. False if that cannot have helped.
+    pub fn make_room(&mut self, bytes: usize) -> bool {
+        // With no limit, a device that is out of memory has run out of queue pairs.
+        if locked_memory_limit().is_none() {
+            return false;
+        }
+        let before = self.cache.pinned_bytes();
+        while self.cache.pinned_bytes() + bytes > before && self.cache.evict().is_some() {}
+        self.cache.pinned_bytes() < before
     }
 
     pub fn tick(&mut self) {
@@ -109,9 +155,20 @@ impl Pinning {
     }
 }
 
+/// What to add to the error of a connection that could not be made.
+pub fn shortage_advice(error: &VerbsError) -> String {
+    match (error.is_out_of_memory(), locked_memory_limit()) {
+        (false, _) => String::new(),
+        (true, None) => ": it may have no queue pairs left".into(),
+        (true, Some(limit)) => {
+            format!(": raise ulimit -l from {} KiB, unless it has no queue pairs left", limit >> 10)
+        }
+    }
+}
+
 /// Starts the watch that the registration cache needs, or says why there can be none on this node.
 pub fn cache_watch() -> Result<Watch, String> {
-    if !sys::prepare_for_fork() {
+    if sys::prepare_for_fork() != ForkGuard::Kernel {
         return Err("this kernel does not say that pinned pages stay in place across fork".into());
     }
     Watch::start().map_err(|error| format!("userfaultfd cannot watch for unmaps here: {error}"))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::address::{MAX_MTU, MIN_MTU};
 use super::setback::{Setback, SetbackKind};
-use super::sys::{self, Domain, Registration, VerbsError};
+use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
 use crate::memory::{Access, SharedWords};
 use crate::transport::link::Probe;
 use crate::transport::traits::Remote;
@@ -25,7 +25,7 @@ impl ProbePage {
         let mapping = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
         let words = mapping.words().as_ptr_range();
         let bytes = words.start.expose_provenance()..words.end.addr();
-        let registration = domain.register(bytes.clone(), Access::RemoteWrite)?;
+        let registration = domain.register(bytes.clone(), Access::RemoteWrite, WriteOrder::Strict)?;
         Ok(Self { registration, address: bytes.start as u64, _mapping: mapping })
     }
 

@@ -10,7 +10,7 @@ use super::address::{Address, MAX_MTU};
 use super::heartbeats::Heartbeats;
 use super::history::{History, RemotePort};
 use super::live_port::LivePort;
-use super::pinning::Pinning;
+use super::pinning::{Pinning, shortage_advice};
 use super::port::Port;
 use super::probe::{Ladder, ProbePage};
 use super::setback::{Setback, SetbackKind};
@@ -64,6 +64,7 @@ impl Rail {
         // First, since the pools take what locked memory is left.
         let probe_page = ProbePage::new(&domain)?;
         let wire = ReliableWire::new(&domain, port.name(), settings)?;
+        let settings = &Settings { credits: settings.credits.min(wire.max_credits()), ..settings.clone() };
         let tuning =
             Tuning { credits: settings.credits as u32, rings: settings.rings, busy_chunks: BUSY_CHUNKS };
         let ring_len = (settings.credits.next_power_of_two() * CELL_LEN).next_multiple_of(page_size());
@@ -106,13 +107,16 @@ impl Rail {
             return Err(failure.into());
         }
         self.port.check(self.domain.context(), &self.settings, clock::coarse())?;
-        let queue_pair = loop {
-            match self.links.wire_mut().create_channel(peer) {
-                // A real card pins each send queue, and idle registrations may be holding the room for it.
-                Err(error) if error.is_out_of_memory() && self.pinning.evict() => {}
-                made => break made.map_err(|error| format!("{error} on {}", self.name()))?,
+        let room = self.links.wire().peer_bytes();
+        let made = match self.links.wire_mut().create_channel(peer) {
+            // A real card pins each send queue, and idle registrations may be holding the room for it.
+            Err(error) if error.is_out_of_memory() && self.pinning.make_room(room) => {
+                self.links.wire_mut().create_channel(peer)
             }
+            made => made,
         };
+        let queue_pair =
+            made.map_err(|error| format!("{error} on {}{}", self.name(), shortage_advice(&error)))?;
         // A random start keeps stray packets of an earlier connection out of this one.
         let psn = getrandom::u32().unwrap_or(0) & 0xff_ffff;
         let Remote { address, key } = self.probe_page.target();
@@ -151,6 +155,8 @@ impl Rail {
             let kind = if is_late { SetbackKind::Unresolved } else { SetbackKind::Lasting };
             kind.because(format!("{error} on {name}"))
         })?;
+        let queue_pair = Arc::clone(queue_pair);
+        self.links.wire_mut().start_receiving(&queue_pair).map_err(|error| format!("{error} on {name}"))?;
         let (address, key) = theirs.probe_target;
         offer.ladder = Some(self.probe_page.ladder(Remote { address, key }, path.mtu_bytes()));
         let max_message = theirs.max_message.min(offer.ours.max_message).min(1 << 30);
@@ -251,6 +257,7 @@ impl Rail {
                         self.links.fail(peer, format!("the queue pair on {name} had {what}").into(), signals);
                     }
                 }
+                Some(Alarm::Flushed(number)) => self.links.wire_mut().mark_flushed(number),
                 Some(_) => {}
             }
         }

@@ -1,4 +1,7 @@
 //! Owning wrappers around libibverbs. Each object keeps its parents alive, so teardown follows ownership.
+//!
+//! Use none of rdma-sys's own `_ex` wrappers: on 64-bit machines they never find the extended context, and say that
+//! the call is unsupported. Its `___ibv_query_port` then takes the older call, which has every field that is used.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::io;
@@ -12,6 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rdma_sys::*;
 
+use crate::config::Settings;
 use crate::memory::{Access, page_size};
 use crate::process::descriptor::ParentOnly;
 use crate::transport::link::MAX_CHAIN;
@@ -46,22 +50,42 @@ pub fn succeeded(verb: &'static str, status: c_int) -> Result<()> {
     }
 }
 
-/// Whether the kernel keeps a parent's pinned pages its own across `fork`. If not, libibverbs is told to hide
-/// them from children, which keeps the parent's data right.
-pub fn prepare_for_fork() -> bool {
+/// What keeps a parent's pinned pages its own across `fork`.
+#[derive(PartialEq, Eq)]
+pub enum ForkGuard {
+    Kernel,
+    /// libibverbs hides them from children.
+    Library,
+    /// It was too late to ask libibverbs, as another library had registered memory.
+    Nothing,
+}
+
+pub fn prepare_for_fork() -> ForkGuard {
     // SAFETY: neither call has preconditions.
     unsafe {
-        let is_safe = ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
-        if !is_safe {
-            ibv_fork_init();
+        if ibv_is_fork_initialized() == IBV_FORK_UNNEEDED {
+            ForkGuard::Kernel
+        } else if ibv_fork_init() == 0 {
+            ForkGuard::Library
+        } else {
+            ForkGuard::Nothing
         }
-        is_safe
     }
 }
 
 pub fn describe_status(status: ibv_wc_status::Type) -> String {
     // SAFETY: the call returns a static string for any value.
     unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
+}
+
+fn defect_of(transport: ibv_transport_type::Type) -> Option<&'static str> {
+    match transport {
+        ibv_transport_type::IBV_TRANSPORT_IB => None,
+        ibv_transport_type::IBV_TRANSPORT_IWARP => {
+            Some("it is in iWARP mode, and ferry connects only InfiniBand and RoCE queue pairs")
+        }
+        _ => Some("like EFA and usNIC, it has no reliable connected queue pairs"),
+    }
 }
 
 /// An open device.
@@ -75,8 +99,8 @@ unsafe impl Sync for Context {}
 pub struct Device {
     pub name: String,
     pub sysfs: PathBuf,
-    /// False for iWARP and the like, whose queue pairs cannot be connected by hand.
-    pub is_infiniband_transport: bool,
+    /// Why ferry cannot use a device of this kind.
+    pub defect: Option<&'static str>,
     /// `None` unless it was wanted.
     pub context: Option<Result<Context>>,
 }
@@ -94,7 +118,7 @@ pub fn devices(is_wanted: impl Fn(&str) -> bool) -> Vec<Device> {
         let devices = std::slice::from_raw_parts(list, count as usize).iter().map(|&device| Device {
             name: text(&(*device).name),
             sysfs: text(&(*device).ibdev_path).into(),
-            is_infiniband_transport: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB,
+            defect: defect_of((*device).transport_type),
             context: is_wanted(&text(&(*device).name))
                 .then(|| created("ibv_open_device", ibv_open_device(device)).map(|raw| Context::own(raw))),
         });
@@ -112,6 +136,8 @@ pub enum Alarm {
         number: u32,
         what: &'static str,
     },
+    /// A queue pair that has stopped or failed has completed the last of its shared receives.
+    Flushed(u32),
     Device(&'static str),
     Harmless,
 }
@@ -212,6 +238,7 @@ impl Context {
                 () if is(IBV_EVENT_QP_FATAL) => queue_pair("a fatal error"),
                 () if is(IBV_EVENT_QP_REQ_ERR) => queue_pair("an invalid request"),
                 () if is(IBV_EVENT_QP_ACCESS_ERR) => queue_pair("an access violation"),
+                () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => Alarm::Flushed((*event.element.qp).qp_num),
                 () if is(IBV_EVENT_CQ_ERR) => Alarm::Device("its completion queue overran"),
                 () if is(IBV_EVENT_SRQ_ERR) => Alarm::Device("its shared receive queue failed"),
                 () if is(IBV_EVENT_DEVICE_FATAL) => Alarm::Device("it had a fatal error"),
@@ -267,8 +294,23 @@ pub(super) use owner;
 
 owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context, pinned: AtomicUsize, pinned_peak: AtomicUsize });
 owner!(Registration(ibv_mr, ibv_dereg_mr) { _pinned: PinnedBytes });
-owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { _domain: Arc<Domain> });
-owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { domain: Arc<Domain> });
+owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { domain: Arc<Domain> });
+owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { _domain: Arc<Domain> });
+
+/// Whether the device's writes to some memory may overtake each other on the bus. None overtakes a completion, and
+/// no completion overtakes them; so relaxing is safe for memory that is read only after one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteOrder {
+    Strict,
+    Relaxed,
+}
+
+impl WriteOrder {
+    /// For memory that is read only after a completion.
+    pub fn for_buffers(settings: &Settings) -> Self {
+        if settings.relaxed_ordering { Self::Relaxed } else { Self::Strict }
+    }
+}
 
 impl Domain {
     pub fn new(context: Context) -> Result<Arc<Self>> {
@@ -287,7 +329,12 @@ impl Domain {
     }
 
     /// Registering alone lets nothing touch the memory: that takes a posted request, or a key given to a peer.
-    pub fn register(self: &Arc<Self>, bytes: Range<usize>, access: Access) -> Result<Registration> {
+    pub fn register(
+        self: &Arc<Self>,
+        bytes: Range<usize>,
+        access: Access,
+        order: WriteOrder,
+    ) -> Result<Registration> {
         let flags = match access {
             Access::ReadOnly => ibv_access_flags(0),
             Access::Local => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
@@ -295,9 +342,18 @@ impl Domain {
                 ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
             }
         };
+        // Through this call, the flag is dropped where the kernel or the device does not know it.
+        let is_relaxed = order == WriteOrder::Relaxed;
+        let flags = flags.0 | if is_relaxed { ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
         // SAFETY: the kernel checks the range.
         let raw = unsafe {
-            ibv_reg_mr(self.raw.as_ptr(), bytes.start as *mut c_void, bytes.len(), flags.0 as c_int)
+            ibv_reg_mr_iova2(
+                self.raw.as_ptr(),
+                bytes.start as *mut c_void,
+                bytes.len(),
+                bytes.start as u64,
+                flags,
+            )
         };
         let raw = created("ibv_reg_mr", raw)?;
         let len = bytes.end.next_multiple_of(page_size()) - bytes.start / page_size() * page_size();
@@ -346,7 +402,11 @@ impl CompletionQueue {
         // SAFETY: the context is open.
         let raw =
             unsafe { ibv_create_cq(domain.context.0.as_ptr(), entries as c_int, null_mut(), null_mut(), 0) };
-        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, _domain: Arc::clone(domain) }))
+        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, domain: Arc::clone(domain) }))
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.domain
     }
 }
 
@@ -406,11 +466,7 @@ impl ReceiveQueue {
         let raw = unsafe {
             ibv_create_srq(domain.raw.as_ptr(), &mut ibv_srq_init_attr { srq_context: null_mut(), attr })
         };
-        Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, domain: Arc::clone(domain) }))
-    }
-
-    pub fn domain(&self) -> &Domain {
-        &self.domain
+        Ok(Arc::new(Self { raw: created("ibv_create_srq", raw)?, _domain: Arc::clone(domain) }))
     }
 
     /// Posts up to [`MAX_CHAIN`] buffers, each with its id.

@@ -1,4 +1,4 @@
-//! One port as the link layer sees it: reliable queue pairs, on one completion queue and one shared receive queue.
+//! One port as the link layer sees it: reliable queue pairs, all on one completion queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,42 +9,38 @@ use rdma_sys::ibv_sge;
 use rdma_sys::ibv_wc_status::{IBV_WC_RETRY_EXC_ERR, IBV_WC_SUCCESS};
 use rustc_hash::FxHashMap;
 
+use super::peer_queues::{self, PeerQueues};
 use super::pools::{Pools, receive_slot};
 use super::queue_pair::{QueuePair, Request};
-use super::sys::{self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion};
+use super::sizes::Sizes;
+use super::stopped::Stopped;
+use super::sys::{
+    self, Batch, CompletionQueue, Domain, Registration, VerbsError, WorkCompletion, WriteOrder,
+};
 use crate::config::Settings;
-use crate::memory::{Access, BufferPool, SharedWords, Slot};
+use crate::memory::{Access, BufferPool, SharedWords, Slot, locked_memory_limit};
 use crate::transport::link::chunk::{BUFFER_LEN, CELL_LEN};
 use crate::transport::link::{Completion, Limits, Operation, Payload, Wire};
 use crate::transport::traits::{PeerId, Remote};
 
-const SEND_QUEUE_DEPTH: usize = 64;
-const SEND_BUDGET: usize = 4096;
-/// Ample for a stopped queue pair's last completions to appear.
-const STOP_GRACE: Duration = Duration::from_millis(50);
-
 /// The fields drop in this order: queue pairs first, then the memory that they could reach.
 pub struct ReliableWire {
-    stopped: VecDeque<Stopped>,
+    stopped: Stopped,
+    /// Set if there is no shared receive queue.
+    peer_queues: Option<Box<PeerQueues>>,
     pools: Pools,
     completions: Arc<CompletionQueue>,
     domain: Arc<Domain>,
     batch: Batch,
     peers: FxHashMap<u32, PeerId>,
     limits: Limits,
-    /// Requests of destroyed queue pairs that the link layer has yet to hear of.
-    closed_requests: usize,
+    peer_bytes: usize,
+    has_shrunk: bool,
+    /// What the link layer has yet to hear, once the completion queue is empty.
+    news: VecDeque<Completion>,
     /// Why the completion queue or the receive queue cannot be used.
     failure: Option<String>,
     name: String,
-}
-
-/// A closed channel. Destroyed at once, it would take with it the receive buffers that it was filling.
-struct Stopped {
-    _queue_pair: Option<QueuePair>,
-    outstanding: usize,
-    /// Set by the first tick after the stop.
-    until: Option<Duration>,
 }
 
 /// Each is registered alone, so that its key opens nothing else.
@@ -62,46 +58,72 @@ impl AsRef<[AtomicU64]> for RingMemory {
 
 impl ReliableWire {
     pub(super) fn new(domain: &Arc<Domain>, name: String, settings: &Settings) -> sys::Result<Self> {
-        let device = domain.context().attributes()?;
-        let entries = device.max_cqe as usize;
-        let depth = SEND_QUEUE_DEPTH.min(device.max_qp_wr as usize);
-        let mut receives = settings.receive_buffers.min(device.max_srq_wr as usize).min(entries / 2);
-        let (mut sends, mut budget) = (settings.send_buffers, SEND_BUDGET.min(entries - receives));
+        let wanted = Sizes::new(&domain.context().attributes()?, settings);
+        let max_inline = QueuePair::max_inline(domain, wanted.depth, CELL_LEN)?;
+        let mut sizes = locked_memory_limit().map_or(wanted, |limit| wanted.within(limit));
         // Real cards pin their queues as well as the pools, so all shrink until they fit the limit together.
-        let (completions, pools, max_inline) = loop {
-            let made = CompletionQueue::new(domain, receives + budget).and_then(|completions| {
-                let pools = Pools::new(domain, sends, receives, settings.hugepage)?;
+        let (completions, pools) = loop {
+            let entries = sizes.receive_buffers() + sizes.budget;
+            let made = CompletionQueue::new(domain, entries).and_then(|completions| {
+                let pools = Pools::new(domain, &sizes, settings)?;
                 // A trial, so that a device that cannot make queue pairs is known now and not at the first send.
-                let max_inline = QueuePair::max_inline(&completions, pools.queue(), depth, CELL_LEN)?;
-                Ok((completions, pools, max_inline))
+                QueuePair::new(&completions, pools.receives(), sizes.depth, max_inline)?;
+                Ok((completions, pools))
             });
             match made {
-                Err(error) if error.is_out_of_memory() && sends + receives > 2 => {
-                    (sends, receives) = (sends.div_ceil(2), receives.div_ceil(2));
-                    budget = (budget / 2).max(depth).min(budget);
-                }
+                Err(error) if error.is_out_of_memory() => sizes = sizes.halved().ok_or(error)?,
                 made => break made?,
             }
         };
+        log::debug!("{name} takes {max_inline} bytes inline, and has {sizes:?}");
+        let order = WriteOrder::for_buffers(settings);
         Ok(Self {
-            stopped: VecDeque::new(),
+            stopped: Stopped::default(),
+            peer_queues: sizes
+                .peer_queues
+                .map(|most| Box::new(PeerQueues::new(most, sizes.receive_depth, order))),
             pools,
             completions,
             domain: Arc::clone(domain),
             batch: Batch::default(),
             peers: FxHashMap::default(),
-            limits: Limits { depth, budget, max_inline },
-            closed_requests: 0,
+            limits: Limits { depth: sizes.depth, budget: sizes.budget, max_inline },
+            peer_bytes: sizes.peer_bytes(),
+            has_shrunk: sizes != wanted,
+            news: VecDeque::new(),
             failure: None,
             name,
         })
     }
 
-    pub(super) fn create_channel(&mut self, peer: PeerId) -> sys::Result<QueuePair> {
+    /// Whether the pools are smaller than the settings ask, for want of memory.
+    pub(super) fn has_shrunk(&self) -> bool {
+        self.has_shrunk
+    }
+
+    /// The most that a new channel pins.
+    pub(super) fn peer_bytes(&self) -> usize {
+        self.peer_bytes
+    }
+
+    /// The most chunks that a peer should have on their way here.
+    pub(super) fn max_credits(&self) -> usize {
+        self.peer_queues.as_ref().map_or(usize::MAX, |queues| peer_queues::credits(queues.depth()))
+    }
+
+    pub(super) fn create_channel(&mut self, peer: PeerId) -> sys::Result<Arc<QueuePair>> {
         let Limits { depth, max_inline, .. } = self.limits;
-        let queue_pair = QueuePair::new(&self.completions, self.pools.queue(), depth, max_inline)?;
+        let queue_pair = QueuePair::new(&self.completions, self.pools.receives(), depth, max_inline)?;
+        if let Some(queues) = &mut self.peer_queues {
+            queues.assign(queue_pair.number(), &self.domain, &self.pools)?;
+        }
         self.peers.insert(queue_pair.number(), peer);
-        Ok(queue_pair)
+        Ok(Arc::new(queue_pair))
+    }
+
+    /// Must follow each time that a channel is connected.
+    pub(super) fn start_receiving(&mut self, channel: &Arc<QueuePair>) -> sys::Result<()> {
+        self.peer_queues.as_mut().map_or(Ok(()), |queues| queues.start(channel, &self.pools))
     }
 
     pub(super) fn peer_of(&self, queue_pair: u32) -> Option<PeerId> {
@@ -118,25 +140,32 @@ impl ReliableWire {
 
     /// Whether [`Self::destroy_stopped`] has work, before which every completion must be taken.
     pub(super) fn tick(&mut self, now: Duration) -> bool {
-        for stopped in self.stopped.iter_mut().rev().take_while(|it| it.until.is_none()) {
-            stopped.until = Some(now + STOP_GRACE);
-        }
-        self.stopped.front().is_some_and(|it| it.until < Some(now))
+        self.stopped.tick(now)
+    }
+
+    /// The device has reported that a queue pair will complete no more shared receives.
+    pub(super) fn mark_flushed(&mut self, queue_pair: u32) {
+        self.stopped.mark_flushed(queue_pair);
     }
 
     pub(super) fn destroy_stopped(&mut self, now: Duration) {
-        let due = self.stopped.partition_point(|it| it.until.is_some_and(|until| until < now));
-        self.closed_requests += self.stopped.drain(..due).map(|it| it.outstanding).sum::<usize>();
+        self.stopped.destroy_due(now, |number, outstanding| {
+            self.peer_queues.iter_mut().for_each(|queues| queues.vacate(number));
+            self.news.push_back(Completion::Closed(outstanding));
+        });
     }
 
     /// `None` for a closed channel's.
     #[inline]
     fn interpret(&mut self, done: WorkCompletion) -> Option<Completion> {
         let (peer, slot) = (self.peer_of(done.queue_pair), receive_slot(done.id));
+        if let (Some(slot), Some(queues)) = (slot, &mut self.peer_queues) {
+            queues.completed(slot, done.status != IBV_WC_SUCCESS);
+        }
         if let (Some(peer), Some(slot), IBV_WC_SUCCESS, None) = (peer, slot, done.status, done.immediate) {
             return Some(Completion::Received(peer, slot, done.len));
         } else if let Some(slot) = slot {
-            self.pools.recycle(slot);
+            self.recycle(slot);
         }
         Some(match (done.status, done.immediate) {
             (IBV_WC_SUCCESS, None) => Completion::Done(peer?, done.id as u32),
@@ -144,6 +173,15 @@ impl ReliableWire {
             (IBV_WC_SUCCESS, Some(word)) => Completion::SendImmediate(peer?, word),
             (status, _) => Completion::Failed(peer?, self.describe(status)),
         })
+    }
+
+    #[inline(never)]
+    fn recycle_to_peer(&mut self, slot: Slot) {
+        if let Some(queues) = &mut self.peer_queues
+            && let Err((number, error)) = queues.recycle(slot, &self.pools)
+        {
+            self.news.extend(self.peer_of(number).map(|peer| Completion::Failed(peer, cause(error))));
+        }
     }
 
     #[cold]
@@ -165,7 +203,8 @@ fn cause(error: VerbsError) -> Box<str> {
 }
 
 impl Wire for ReliableWire {
-    type Channel = QueuePair;
+    /// A peer's own receive queue holds it weakly.
+    type Channel = Arc<QueuePair>;
     type RingMemory = RingMemory;
 
     fn limits(&self) -> Limits {
@@ -177,7 +216,7 @@ impl Wire for ReliableWire {
         self.pools.buffers_mut()
     }
 
-    fn post(&mut self, channel: &QueuePair, chain: &[(Operation, Payload)]) -> Result<(), Box<str>> {
+    fn post(&mut self, channel: &Self::Channel, chain: &[(Operation, Payload)]) -> Result<(), Box<str>> {
         let requests = chain.iter().map(|&(operation, payload)| {
             let entry = match payload {
                 Payload::Empty => ibv_sge { addr: 0, length: 0, lkey: 0 },
@@ -195,7 +234,7 @@ impl Wire for ReliableWire {
     #[inline(always)]
     fn post_inline(
         &mut self,
-        channel: &QueuePair,
+        channel: &Self::Channel,
         operation: Operation,
         bytes: &[u8],
     ) -> Result<(), Box<str>> {
@@ -213,10 +252,7 @@ impl Wire for ReliableWire {
                     None => {}
                     completion => return completion,
                 },
-                Ok(None) if self.closed_requests > 0 => {
-                    return Some(Completion::Closed(std::mem::take(&mut self.closed_requests)));
-                }
-                Ok(None) => return None,
+                Ok(None) => return self.news.pop_front(),
                 Err(error) => return self.fail(&error),
             }
         }
@@ -229,22 +265,26 @@ impl Wire for ReliableWire {
 
     #[inline]
     fn recycle(&mut self, slot: Slot) {
-        self.pools.recycle(slot);
+        if self.peer_queues.is_some() { self.recycle_to_peer(slot) } else { self.pools.recycle(slot) }
     }
 
     fn open_ring(&mut self, words: usize) -> Option<(RingMemory, Remote)> {
         let mapping = SharedWords::new(words).ok()?;
         let bytes = mapping.words().as_ptr_range();
         let bytes = bytes.start.expose_provenance()..bytes.end.addr();
-        let registration = self.domain.register(bytes.clone(), Access::RemoteWrite).ok()?;
+        // No completion follows these writes. A checksum passes once the bytes are right, which old ones may be by
+        // chance; and the part that was still on its way could then land on top of the next lap.
+        let registration =
+            self.domain.register(bytes.clone(), Access::RemoteWrite, WriteOrder::Strict).ok()?;
         let start = Remote { address: bytes.start as u64, key: registration.remote_key() };
         Some((RingMemory { _registration: registration, mapping }, start))
     }
 
-    fn close(&mut self, channel: QueuePair, outstanding: usize) {
-        self.peers.remove(&channel.number());
-        // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
-        let queue_pair = channel.stop().is_ok().then_some(channel);
-        self.stopped.push_back(Stopped { _queue_pair: queue_pair, outstanding, until: None });
+    fn close(&mut self, channel: Self::Channel, outstanding: usize) {
+        let channel = Arc::into_inner(channel).expect("only its link holds a channel");
+        let (number, peer) = (channel.number(), self.peers.remove(&channel.number()));
+        self.news.retain(|news| !matches!(news, Completion::Failed(failed, _) if Some(*failed) == peer));
+        self.peer_queues.iter_mut().for_each(|queues| queues.close(number));
+        self.stopped.add(channel, outstanding, self.peer_queues.is_none());
     }
 }
