@@ -20,12 +20,12 @@ pub struct ProbePage {
 }
 
 impl ProbePage {
-    pub fn new(domain: &Arc<Domain>) -> sys::Result<Self> {
+    pub fn new(domain: &Arc<Domain>, order: WriteOrder) -> sys::Result<Self> {
         let mapped = SharedWords::new(MAX_MTU as usize / size_of::<u64>());
         let mapping = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
         let words = mapping.words().as_ptr_range();
         let bytes = words.start.expose_provenance()..words.end.addr();
-        let registration = domain.register(bytes.clone(), Access::RemoteWrite, WriteOrder::Strict)?;
+        let registration = domain.register(bytes.clone(), Access::RemoteWrite, order)?;
         Ok(Self { registration, address: bytes.start as u64, _mapping: mapping })
     }
 

@@ -14,7 +14,7 @@ use super::pinning::{Pinning, shortage_advice};
 use super::port::Port;
 use super::probe::{Ladder, ProbePage};
 use super::setback::{Setback, SetbackKind};
-use super::sys::{self, Alarm, Device, Domain, VerbsError};
+use super::sys::{self, Alarm, Device, Domain, VerbsError, WriteOrder};
 use super::wire::ReliableWire;
 use crate::config::Settings;
 use crate::memory::page_size;
@@ -62,7 +62,7 @@ impl Rail {
             VerbsError { verb: "ibv_get_device_list", source: std::io::ErrorKind::NotFound.into() };
         let domain = Domain::new(context.ok_or(vanished)??)?;
         // First, since the pools take what locked memory is left.
-        let probe_page = ProbePage::new(&domain)?;
+        let probe_page = ProbePage::new(&domain, WriteOrder::for_buffers(settings))?;
         let wire = ReliableWire::new(&domain, port.name(), settings)?;
         let settings = &Settings { credits: settings.credits.min(wire.max_credits()), ..settings.clone() };
         let tuning =
