@@ -1,8 +1,8 @@
 """A device's queues and memory, mostly under the stand-in for real cards."""
 
 import pytest
-from faults.common import LEDGER, by_rank, heavy, port_name, refusal, with_locked_memory
 
+from faults.common import LEDGER, by_rank, heavy, port_name, refusal, with_locked_memory
 from harness import built
 
 pytestmark = pytest.mark.verbs

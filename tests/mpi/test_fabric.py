@@ -1,6 +1,7 @@
 """Paths and ports that a real fabric has and Soft-RoCE lacks, staged with the stand-in for cards."""
 
 import pytest
+
 from faults.common import assert_survived, heavy, refusal
 
 pytestmark = pytest.mark.verbs

@@ -28,7 +28,8 @@ def test_modules_form_no_circle(folder):
     parts = {it.stem: it for it in folder.iterdir() if it.stem not in ("mod", "lib", "bin")}
     needs = {}
     for name, part in parts.items():
-        paths = [path for file in ([part] if part.is_file() else part.rglob("*.rs")) for path in imports(file)]
+        files = [part] if part.is_file() else part.rglob("*.rs")
+        paths = [path for file in files for path in imports(file)]
         inside = {path[len(here)] for path in paths if path[: len(here)] == here and len(path) > len(here)}
         needs[name] = inside & parts.keys() - {name}
     assert set(TopologicalSorter(needs).static_order()) == parts.keys()

@@ -60,7 +60,9 @@ def test_many_losses_take_a_few_lines(mpi):
     assert 4 <= len(result.log("warn")) <= 8 and "lost more peers" in result.stderr, result
 
 
-@pytest.mark.parametrize("scenario", ["unrelated_calls", "pending_operations", "held_lock", "queued_lock", "exposure"])
+@pytest.mark.parametrize(
+    "scenario", ["unrelated_calls", "pending_operations", "held_lock", "queued_lock", "exposure"]
+)
 def test_a_window_fails_only_what_needs_the_dead(mpi, scenario):
     assert_survived(run_with_death(mpi, scenario, "unnoticed", program="faults/window_death", ranks=3))
 
