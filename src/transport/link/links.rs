@@ -418,6 +418,8 @@ impl<W: Wire> Links<W> {
 
     fn offer_ring(&mut self, peer: PeerId) {
         let Some((memory, start)) = self.shared.wire.open_ring(ring::words(self.tuning.credits)) else {
+            // There is locked memory for no more.
+            self.tuning.rings = self.ringed.len();
             return;
         };
         let link = find(&mut self.links, peer);

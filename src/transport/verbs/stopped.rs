@@ -33,13 +33,16 @@ impl Default for Stopped {
 }
 
 impl Stopped {
-    pub fn add(&mut self, queue_pair: QueuePair, outstanding: usize, shares_receives: bool) {
+    /// False if it has been destroyed already.
+    pub fn add(&mut self, queue_pair: QueuePair, outstanding: usize, shares_receives: bool) -> bool {
         let number = queue_pair.number();
         // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
         let queue_pair = queue_pair.stop().is_ok().then_some(queue_pair);
         // These hold no shared buffer. They wait only until the completions that bear their number have been taken.
-        let until = (queue_pair.is_none() || !shares_receives).then_some(Duration::ZERO);
+        let is_kept = queue_pair.is_some();
+        let until = (!is_kept || !shares_receives).then_some(Duration::ZERO);
         self.entries.push(Entry { number, queue_pair, outstanding, until });
+        is_kept
     }
 
     pub fn mark_flushed(&mut self, number: u32) {
@@ -58,14 +61,14 @@ impl Stopped {
         has_due
     }
 
-    /// Shows the number of each that has gone, and how many requests it had outstanding.
-    pub fn destroy_due(&mut self, now: Duration, mut show: impl FnMut(u32, usize)) {
+    /// Shows how many requests each had outstanding; and its number, unless that was free for reuse before.
+    pub fn destroy_due(&mut self, now: Duration, mut show: impl FnMut(Option<u32>, usize)) {
         for entry in self.entries.extract_if(.., |entry| entry.until.is_some_and(|until| until <= now)) {
-            drop(entry.queue_pair);
+            let number = entry.queue_pair.map(|queue_pair| queue_pair.number());
             if !self.flushed.remove(&entry.number) && entry.until != Some(Duration::ZERO) {
                 log::debug!("the device never reported the last receive of queue pair {}", entry.number);
             }
-            show(entry.number, entry.outstanding);
+            show(number, entry.outstanding);
         }
     }
 }

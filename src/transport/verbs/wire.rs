@@ -150,7 +150,7 @@ impl ReliableWire {
 
     pub(super) fn destroy_stopped(&mut self, now: Duration) {
         self.stopped.destroy_due(now, |number, outstanding| {
-            self.peer_queues.iter_mut().for_each(|queues| queues.vacate(number));
+            self.peer_queues.iter_mut().zip(number).for_each(|(queues, number)| queues.vacate(number));
             self.news.push_back(Completion::Closed(outstanding));
         });
     }
@@ -285,6 +285,8 @@ impl Wire for ReliableWire {
         let (number, peer) = (channel.number(), self.peers.remove(&channel.number()));
         self.news.retain(|news| !matches!(news, Completion::Failed(failed, _) if Some(*failed) == peer));
         self.peer_queues.iter_mut().for_each(|queues| queues.close(number));
-        self.stopped.add(channel, outstanding, self.peer_queues.is_none());
+        if !self.stopped.add(channel, outstanding, self.peer_queues.is_none()) {
+            self.peer_queues.iter_mut().for_each(|queues| queues.vacate(number));
+        }
     }
 }
