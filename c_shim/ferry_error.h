@@ -6,9 +6,6 @@
 
 #include <stdarg.h>
 
-/* After a panic, for good. */
-static bool has_stopped;
-
 /* MPICH's extracterrmsgs passes over a call whose class is a variable of any other name. */
 __attribute__((cold, format(printf, 2, 3)))
 static int mpi_error(int errclass, const char *format, ...)
@@ -24,7 +21,6 @@ static int mpi_error(int errclass, const char *format, ...)
 
 static int stop_error(void)
 {
-    has_stopped = true;
     return mpi_error(MPI_ERR_INTERN, "%s", ferry_error());
 }
 

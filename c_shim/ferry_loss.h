@@ -50,8 +50,8 @@ static int peer_lost(MPIDI_VC_t * vc, const char *cause)
 /* Why MPI_Comm_connect or MPI_Comm_accept would wait in vain for this VC, which may be null. */
 FERRY_HOOK int MPID_nem_ferry_port_error(MPIDI_VC_t * vc)
 {
-    bool is_ours = vc && MPID_nem_netmod_func == &MPIDI_nem_ferry_funcs;
-    return is_ours && our_vc(vc)->loss ? peer_error(vc, "connecting to") : MPI_SUCCESS;
+    bool is_ferry = vc && MPID_nem_netmod_func == &MPIDI_nem_ferry_funcs;
+    return is_ferry && our_vc(vc)->loss ? peer_error(vc, "connecting to") : MPI_SUCCESS;
 }
 
 static int note_absence(MPIDI_VC_t * vc, const char *cause)

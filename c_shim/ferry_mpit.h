@@ -84,6 +84,9 @@ static void collect_settings(void)
                 continue;
         } else {
             long long value = setting.kind == FERRY_TYPE_INT ? values[setting.row].number : (long long) values[setting.row].size;
+            /* Programs that rely on nemesis to buffer this much must go on working. */
+            if (strcmp(setting.name, "MPIR_CVAR_NEMESIS_FERRY_SHM_EAGER_LIMIT") == 0)
+                value = MPL_MAX(value, MPL_MIN(MPIR_CVAR_NEMESIS_SHM_EAGER_MAX_SZ, 16 << 20));
             if (value == setting.number)
                 continue;
             snprintf(number, sizeof number, "%lld", value);

@@ -3,6 +3,7 @@
  * The shim translates between MPICH and ferry.h, and holds no protocol. It is one translation unit, so that the
  * compiler inlines across its files, and so that each of them can call only those that it includes. */
 
+#include "ferry_alone.h"
 #include "ferry_direct.h"
 #include "ferry_mpit.h"
 #include "ferry_progress.h"
@@ -12,7 +13,6 @@ static const char *own_card;
 
 /* A ready send gains nothing from its promise here, and is an ordinary one. */
 static MPIDI_Comm_ops_t comm_ops = {
-    .recv_posted = recv_posted,
     .send = blocking_send,
     .rsend = blocking_send,
     .ssend = blocking_synchronous_send,
@@ -20,9 +20,6 @@ static MPIDI_Comm_ops_t comm_ops = {
     .irsend = nonblocking_send,
     .issend = synchronous_send,
     .cancel_send = ask_cancel,
-    .cancel_recv = cancel_recv,
-    .iprobe = iprobe,
-    .improbe = improbe,
     .imrecv = imrecv,
 };
 
@@ -53,19 +50,14 @@ static void add_host_name(char **end, int *room)
 static int connect_to_everyone(void)
 {
     MPIDI_PG_t *world = MPIDI_Process.my_pg;
-    int wanted = 0, error = MPI_SUCCESS;
+    int error = MPI_SUCCESS;
     /* Each rank starts with its neighbour, so that they do not all call rank 0 at once. */
-    for (int step = 1; step < world->size && !error; step++) {
-        MPIDI_VC_t *vc = &world->vct[(MPIDI_Process.my_pg_rank + step) % world->size];
-        if (vc->comm_ops) {
-            wanted++;
-            error = contact(vc, "connecting to");
-        }
-    }
-    while (!error && connections_opened < wanted && !MPIDI_Failed_vc_count)
+    for (int step = 1; step < world->size && !error; step++)
+        error = contact(&world->vct[(MPIDI_Process.my_pg_rank + step) % world->size], "connecting to");
+    while (!error && connections_opened < world->size - 1 && !MPIDI_Failed_vc_count)
         error = MPID_Progress_poke();
     for (int rank = 0; rank < world->size && !error; rank++)
-        if (world->vct[rank].comm_ops && our_vc(&world->vct[rank])->loss)
+        if (our_vc(&world->vct[rank])->loss)
             error = peer_error(&world->vct[rank], "connecting to");
     return error;
 }
@@ -81,7 +73,7 @@ static void expect_sources(void *subject)
     bool is_freed = MPIR_Object_get_ref(request) == 1;
     for (int rank = MPL_MAX(source, 0); is_freed && rank < end; rank++) {
         MPIDI_VC_t *vc = vc_of(request->comm, rank);
-        if (vc->comm_ops && !is_lost(vc) && !our_vc(vc)->is_expected) {
+        if (!is_lost(vc) && !our_vc(vc)->is_expected) {
             our_vc(vc)->is_expected = true;
             our_vc(vc)->next = expected;
             expected = vc;
@@ -111,31 +103,16 @@ static int finish_init(void)
     return flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
 }
 
-static int any_iprobe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPI_Status * status)
-{
-    return iprobe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, status);
-}
-
-static int any_improbe(int tag, MPIR_Comm * comm, int context_offset, int *flag, MPIR_Request ** message,
-                       MPI_Status * status)
-{
-    return improbe(NULL, MPI_ANY_SOURCE, tag, comm, context_offset, flag, message, status);
-}
-
 static int register_hooks(void)
 {
-    MPIDI_Anysource_improbe_fn = any_improbe;
     int error = MPIDI_CH3U_Comm_register_create_hook(comm_created, NULL);
     if (!error)
         error = MPIDI_CH3U_Comm_register_destroy_hook(comm_destroyed, NULL);
-    if (!error)
-        error = MPIDI_CH3I_Register_anysource_notification(wildcard_posted, wildcard_dequeued);
     return error ? error : MPID_nem_register_initcomp_cb(finish_init);
 }
 
 static int finalize(void)
 {
-    MPIDI_Anysource_improbe_fn = NULL;
     own_card = NULL;
     forget_absences();
     connections_opened = 0;
@@ -161,15 +138,15 @@ static int ranks_on_host(void)
 static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
-        .host = {.pack = pack,.unpack = unpack,.claim = claim_wildcard,
-                 .depends_on = receive_depends_on,.identify = identify_caller,.bind = bind_peer,
-                 .has_mail = has_mail},
+        .host = {.pack = pack,.unpack = unpack,.depends_on = receive_depends_on,.identify = identify_caller,
+                 .bind = bind_peer},
         .group = group->id,
         .rank = rank,
         .world_size = group->size,
         .is_spawned = MPIR_Process.has_parent,
         /* With MPIR_CVAR_NOLOCAL every rank believes that it is alone. */
-        .local_rank = MPIR_Process.local_size > 1 ? MPIR_Process.local_rank : rank,
+        .local_rank = node.size > 1 ? node.rank : rank,
+        .node_ranks = node.size,
         .ignored_tag_bits = ~MPIR_TAG_MASK_ERROR_BITS(~0),
         .interface = MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE,
         .host_name = host_name(rank),
@@ -184,6 +161,9 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
     if (!own_card)
         return mpi_error(MPI_ERR_OTHER, "%s", ferry_error());
 
+    /* Nemesis initialises every VC but this one. */
+    *our_vc(&group->vct[rank]) = (ferry_vc_t) {.peer = FERRY_SELF,.is_open = true };
+    group->vct[rank].comm_ops = &comm_ops;
     int error = get_business_card(rank, card_end, card_room);
     add_host_name(card_end, card_room);
     if (!error)
@@ -208,7 +188,5 @@ MPID_nem_netmod_funcs_t MPIDI_nem_ferry_funcs = {
     .vc_init = vc_init,
     .vc_destroy = vc_destroy,
     .vc_terminate = vc_terminate,
-    .anysource_iprobe = any_iprobe,
-    .anysource_improbe = any_improbe,
     .get_ordering = get_ordering,
 };

@@ -31,11 +31,10 @@ static void forget(MPIDI_VC_t * vc)
 
 static int vc_destroy(MPIDI_VC_t * vc)
 {
-    if (!vc->ch.is_local) {
+    if (our_vc(vc)->peer != FERRY_SELF)
         forget(vc);
-        MPL_free(our_vc(vc)->loss);
-        our_vc(vc)->loss = NULL;
-    }
+    MPL_free(our_vc(vc)->loss);
+    our_vc(vc)->loss = NULL;
     return MPI_SUCCESS;
 }
 
@@ -50,7 +49,9 @@ static void bind_peer(void *endpoint, uint32_t peer)
 
 static int dial(MPIDI_VC_t * vc, const char *card, int port_tag)
 {
-    uint32_t peer = ferry_connect(vc, card, port_tag);
+    MPIDI_PG_t *world = MPIDI_Process.my_pg;
+    bool is_neighbour = vc->pg == world && vc->node_id == world->vct[MPIDI_Process.my_pg_rank].node_id;
+    uint32_t peer = ferry_connect(vc, card, port_tag, is_neighbour);
     if (peer == FERRY_NO_PEER)
         return mpi_error(is_temporary(vc) ? MPI_ERR_PORT : MPI_ERR_OTHER, "%s", ferry_error());
     bind_peer(vc, peer);
@@ -98,7 +99,7 @@ static FerryIdentity identify_caller(const char *group_id, uint32_t number, void
         if (number >= (uint32_t) group->size)
             return FERRY_IDENTITY_FINISHED;
         vc = &group->vct[number];
-        if (!vc->comm_ops || our_vc(vc)->loss || (group->finalize && our_vc(vc)->peer == FERRY_NO_PEER))
+        if (our_vc(vc)->peer == FERRY_SELF || our_vc(vc)->loss || (group->finalize && our_vc(vc)->peer == FERRY_NO_PEER))
             return FERRY_IDENTITY_FINISHED;
     } else {
         vc = MPL_malloc(sizeof *vc, MPL_MEM_ADDRESS);

@@ -12,8 +12,11 @@
 /* How many rounds of progress may go to reading a dead peer's last messages. */
 #define LAST_WORD_ROUNDS 64
 
-/* How many of the next blocking polls do nothing. */
-static uint32_t skips;
+/* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
+static bool skips_next_poll;
+
+/* The next poll is a blocking probe's. */
+static bool probe_waits;
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
 static bool is_in_packet_handler;
@@ -30,14 +33,6 @@ static int cancel_answered(MPIR_Request * request, bool is_cancelled)
 {
     MPIR_STATUS_SET_CANCEL_BIT(request->status, is_cancelled);
     return MPID_Request_complete(request);
-}
-
-/* After a panic every wait fails, so CH3 must not fill its receives later either. */
-static int fail_local_receives(void)
-{
-    for (int local = 0; local < MPID_nem_mem_region.num_local; local++)
-        MPIDI_CH3U_Complete_posted_with_error(&MPIDI_Process.my_pg->vct[MPID_nem_mem_region.local_procs[local]]);
-    return stop_error();
 }
 
 static inline int handle(FerryEventKind kind, const FerryEvent * event)
@@ -70,7 +65,7 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
         case FERRY_EVENT_KIND_NONE:
             break;
     }
-    return fail_local_receives();
+    return stop_error();
 }
 
 static int complete_held(void)
@@ -84,28 +79,17 @@ static int complete_held(void)
     return error;
 }
 
-/* Nemesis looks into only one idle fastbox between two polls. */
-static bool has_mail(void)
-{
-    for (int local = 0; local < MPID_nem_mem_region.num_local; local++) {
-        MPID_nem_fastbox_t *box = MPID_nem_mem_region.mailboxes.in[local];
-        if (box && MPL_atomic_relaxed_load_int(&box->flag))
-            return true;
-    }
-    return false;
-}
-
 static FerryWait wait_state(int is_blocking)
 {
     static int last_completions;
     int completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
     bool has_progressed = completions != last_completions;
     last_completions = completions;
-    if (has_progressed || !MPID_nem_queue_empty(MPID_nem_mem_region.my_recvQ))
+    if (has_progressed)
         return FERRY_WAIT_BUSY;
     if (is_blocking && MPIR_IS_THREADED)
         return FERRY_WAIT_HOST_YIELDS;
-    return is_blocking && !has_local_work() ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
+    return is_blocking ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
 }
 
 static int handle_all(FerryEventKind kind, FerryEvent * event)
@@ -139,9 +123,8 @@ static int end_round_and_yield(void)
 static __attribute__((noinline)) int run_round(int is_blocking)
 {
     FerryEvent event;
-    FerryEventKind kind = ferry_poll(wait_state(is_blocking), &event, &skips);
-    /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
-    skips += kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
+    FerryEventKind kind = ferry_poll(wait_state(is_blocking), &event);
+    skips_next_poll = kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
     if (kind == FERRY_EVENT_KIND_YIELD)
         return end_round_and_yield();
     int error = handle_all(kind, &event);
@@ -150,11 +133,23 @@ static __attribute__((noinline)) int run_round(int is_blocking)
 
 static int poll_ferry(int is_blocking)
 {
-    if (is_blocking && skips > 0) {
-        skips--;
+    if (is_blocking && skips_next_poll) {
+        skips_next_poll = false;
         return MPI_SUCCESS;
     }
+    is_blocking |= probe_waits;
+    probe_waits = false;
     return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);
+}
+
+/* For a blocking probe. A message that finds no receive completes nothing, and so ends no wait of MPICH's. */
+static int wait_for_news(void)
+{
+    probe_waits = true;
+    int error = MPID_Progress_poke();
+    probe_waits = false;
+    MPID_THREAD_CS_YIELD(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+    return error;
 }
 
 static int vc_terminate(MPIDI_VC_t * vc)

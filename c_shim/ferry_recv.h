@@ -1,7 +1,4 @@
-/* Receives, probes, and the communicators whose queues they use.
- *
- * A receive that names a ferry peer is in ferry's queues alone. One from any source is in CH3's list as well,
- * and whichever side matches it takes it out of the other at once. */
+/* Receives, probes, and the communicators whose queues they use. */
 
 #pragma once
 
@@ -10,20 +7,6 @@
 
 /* Point-to-point messages use a communicator's context id, and collectives the next one. */
 #define CONTEXTS_PER_COMM 2
-
-/* What a communicator's netmod_priv points to, once it is known. */
-static char has_ferry_peers, has_none;
-
-static bool uses_ferry(MPIR_Comm * comm)
-{
-    if (!comm->dev.ch.netmod_priv) {
-        comm->dev.ch.netmod_priv = &has_none;
-        for (int rank = 0; rank < comm->remote_size; rank++)
-            if (vc_of(comm, rank)->comm_ops)
-                comm->dev.ch.netmod_priv = &has_ferry_peers;
-    }
-    return comm->dev.ch.netmod_priv == &has_ferry_peers;
-}
 
 static void for_each_context(const MPIR_Comm * comm, void (*act)(uint16_t))
 {
@@ -34,7 +17,6 @@ static void for_each_context(const MPIR_Comm * comm, void (*act)(uint16_t))
 
 static int comm_created(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 {
-    comm->dev.ch.netmod_priv = NULL;
     for_each_context(comm, ferry_attach);
     return MPI_SUCCESS;
 }
@@ -53,6 +35,8 @@ FERRY_HOOK void MPID_nem_ferry_revoke(MPIR_Comm * comm)
     };
     ferry_revoke(comm->recvcontext_id, spared, 0);
     ferry_revoke(comm->recvcontext_id + 1, spared, sizeof spared / sizeof *spared);
+    if (comm->node_comm)
+        MPID_nem_ferry_revoke(comm->node_comm);
     if (comm->node_roots_comm)
         MPID_nem_ferry_revoke(comm->node_roots_comm);
 }
@@ -118,7 +102,7 @@ static MPIDI_VC_t *lost_source(const MPIR_Comm * comm, int source)
 static int receive_failed(MPIR_Request * request, int source)
 {
     MPIR_Comm *comm = request->comm;
-    bool is_named = source >= 0 && source < comm->remote_size && vc_of(comm, source)->comm_ops;
+    bool is_named = source >= 0 && source < comm->remote_size;
     MPIDI_VC_t *vc = is_named ? vc_of(comm, source) : lost_source(comm, MPI_ANY_SOURCE);
     fill_status(&request->status, (FerryStatus) { is_named ? source : MPI_ANY_SOURCE, request->dev.match.parts.tag, 0 });
     return complete_request(request, vc ? peer_error(vc, "receiving from") :
@@ -132,10 +116,9 @@ FERRY_INLINE FerryBuffer lend(MPIR_Request * request)
     return buffer;
 }
 
-static void claim_wildcard(void *request)
+static bool withdraw(MPIR_Request * request)
 {
-    our_request(request)->is_claimed = true;
-    MPIDI_CH3U_Recvq_DP(request);
+    return ferry_cancel_receive(request->dev.match.parts.context_id, request);
 }
 
 static int finish_posting(MPIR_Request * request, FerryFound found, const FerryStatus * status)
@@ -143,12 +126,9 @@ static int finish_posting(MPIR_Request * request, FerryFound found, const FerryS
     if (found == FERRY_FOUND_YES)
         return receive_ended(request, *status);
     int source = request->dev.match.parts.rank;
-    bool is_stopped = found == FERRY_FOUND_STOPPED;
-    if (!is_stopped && !(lost_source(request->comm, source) && ferry_cancel_receive(pattern_of(request), request)))
-        return MPI_SUCCESS;
-    if (source == MPI_ANY_SOURCE)
-        claim_wildcard(request);
-    return is_stopped ? complete_request(request, stop_error()) : receive_failed(request, source);
+    if (found == FERRY_FOUND_STOPPED)
+        return complete_request(request, stop_error());
+    return lost_source(request->comm, source) && withdraw(request) ? receive_failed(request, source) : MPI_SUCCESS;
 }
 
 static __attribute__((noinline)) int post(MPIR_Request * request)
@@ -157,97 +137,63 @@ static __attribute__((noinline)) int post(MPIR_Request * request)
     return finish_posting(request, ferry_receive(pattern_of(request), lend(request), request, &status), &status);
 }
 
-static int recv_posted(MPIDI_VC_t * vc, MPIR_Request * request)
+FERRY_INLINE MPIR_Request *new_receive(void *buf, MPI_Aint count, MPI_Datatype datatype, int rank, int tag,
+                                       MPIR_Comm * comm, int context_offset)
 {
-    FerryEnvelope pattern = { request->dev.match.parts.rank, request->dev.match.parts.tag, request->dev.match.parts.context_id };
-    bool is_plain = HANDLE_IS_BUILTIN(request->dev.datatype) && request->dev.user_buf && !our_vc(vc)->loss;
-    return is_plain && ferry_try_receive(pattern, lend(request), request) ? MPI_SUCCESS : post(request);
+    MPIR_Request *request;
+    MPIDI_Request_create_rreq(request, unused, unused);
+    MPIR_Comm_add_ref(comm);
+    request->comm = comm;
+    request->dev.match.parts.rank = rank;
+    request->dev.match.parts.tag = tag;
+    request->dev.match.parts.context_id = comm->recvcontext_id + context_offset;
+    request->dev.user_buf = buf;
+    request->dev.user_count = count;
+    request->dev.datatype = datatype;
+    return request;
 }
 
-static void wildcard_posted(MPIR_Request * request)
+/* Does nothing to one that has been matched. */
+static int cancel_receive(MPIR_Request * request)
 {
-    our_request(request)->is_claimed = false;
-    if (uses_ferry(request->comm))
-        post(request);
+    if (!withdraw(request))
+        return MPI_SUCCESS;
+    MPIR_STATUS_SET_CANCEL_BIT(request->status, TRUE);
+    MPIR_STATUS_SET_COUNT(request->status, 0);
+    return complete_request(request, MPI_SUCCESS);
 }
 
-/* Surrenders the receive: one that ferry has matched is no longer in CH3's list. After a panic it may have failed, and
- * nothing must match it. */
-static int wildcard_dequeued(MPIR_Request * request)
+static int probe_error(const MPIR_Comm * comm, int source, int context_offset)
 {
-    if (uses_ferry(request->comm) && !our_request(request)->is_claimed) {
-        ferry_cancel_receive(pattern_of(request), request);
-        return_buffer(request);
-    }
-    return has_stopped;
-}
-
-/* The receive is not in CH3's list, so it is completed here, and CH3 is always told that it is too late. */
-static int cancel_recv(MPIDI_VC_t * vc ATTRIBUTE((unused)), MPIR_Request * request)
-{
-    if (ferry_cancel_receive(pattern_of(request), request)) {
-        MPIR_STATUS_SET_CANCEL_BIT(request->status, TRUE);
-        MPIR_STATUS_SET_COUNT(request->status, 0);
-        complete_request(request, MPI_SUCCESS);
-    }
-    return 1;
-}
-
-static int probe(int source, int tag, MPIR_Comm * comm, int context_offset, size_t *handle, int *flag,
-                 FerryStatus * status)
-{
-    FerryEnvelope pattern = make_pattern(source, tag, comm->recvcontext_id + context_offset);
-    FerryFound found = uses_ferry(comm) ? ferry_probe(pattern, handle, status) : FERRY_FOUND_NO;
-    /* CH3 makes progress itself only for a wildcard. */
-    if (found == FERRY_FOUND_NO && source != MPI_ANY_SOURCE) {
-        int error = MPID_Progress_poke();
-        if (error)
-            return error;
-        found = ferry_probe(pattern, handle, status);
-    }
-    *flag = found == FERRY_FOUND_YES;
-    if (found != FERRY_FOUND_NO)
-        return *flag ? MPI_SUCCESS : stop_error();
     if (comm->revoked && context_offset == 0)
         return mpi_error(MPIX_ERR_REVOKED, "the communicator was revoked");
     MPIDI_VC_t *lost = lost_source(comm, source);
     return lost ? peer_error(lost, "probing") : MPI_SUCCESS;
 }
 
-static int iprobe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
-                 int *flag, MPI_Status * status)
-{
-    FerryStatus found;
-    int error = probe(source, tag, comm, context_offset, NULL, flag, &found);
-    if (!error && *flag && status != MPI_STATUS_IGNORE) {
-        fill_status(status, found);
-        MPIR_STATUS_SET_CANCEL_BIT(*status, FALSE);
-    }
-    return error;
-}
-
-/* CH3 sets the request's kind, and copies its status out. */
-static int improbe(MPIDI_VC_t * vc ATTRIBUTE((unused)), int source, int tag, MPIR_Comm * comm, int context_offset,
-                  int *flag, MPIR_Request ** message, MPI_Status * status ATTRIBUTE((unused)))
+/* With a message to fill in, it is a matched probe. */
+static int probe(int source, int tag, MPIR_Comm * comm, int context_offset, int *flag, MPIR_Request ** message,
+                 MPI_Status * status)
 {
     FerryStatus found;
     size_t handle;
-    int error = probe(source, tag, comm, context_offset, &handle, flag, &found);
-    if (error || !*flag)
-        return error;
-    if (found.source >= comm->remote_size || !vc_of(comm, found.source)->comm_ops)
+    FerryEnvelope pattern = make_pattern(source, tag, comm->recvcontext_id + context_offset);
+    FerryFound outcome = ferry_probe(pattern, message ? &handle : NULL, &found);
+    *flag = outcome == FERRY_FOUND_YES;
+    if (!*flag)
+        return outcome == FERRY_FOUND_NO ? probe_error(comm, source, context_offset) : stop_error();
+    if (found.source >= comm->remote_size)
         return mpi_error(MPI_ERR_OTHER, "a message claims to be from rank %d, which is no peer", found.source);
-
-    MPIR_Request *request;
-    MPIDI_Request_create_rreq(request, unused, unused);
-    request->comm = comm;
-    MPIR_Comm_add_ref(comm);
-    request->dev.match.parts.rank = found.source;
-    request->dev.match.parts.tag = found.tag;
-    request->dev.match.parts.context_id = comm->recvcontext_id + context_offset;
-    fill_status(&request->status, found);
-    our_request(request)->probed = handle;
-    *message = request;
+    if (status != MPI_STATUS_IGNORE) {
+        fill_status(status, found);
+        MPIR_STATUS_SET_CANCEL_BIT(*status, FALSE);
+    }
+    if (message) {
+        *message = new_receive(NULL, 0, MPI_BYTE, found.source, found.tag, comm, context_offset);
+        (*message)->kind = MPIR_REQUEST_KIND__MPROBE;
+        fill_status(&(*message)->status, found);
+        our_request(*message)->probed = handle;
+    }
     return MPI_SUCCESS;
 }
 

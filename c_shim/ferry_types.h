@@ -51,7 +51,6 @@ typedef struct {
 /* Ferry's part of a request. Nothing zeroes it. */
 typedef struct {
     bool is_scattered;
-    bool is_claimed;            /* a wildcard receive that ferry is taking out of CH3's list */
     uint32_t id;                /* of a send */
     MPIR_Request *next;         /* among the held requests, or a peer's fetches */
     MPIDI_VC_t *packet_vc;
@@ -95,18 +94,18 @@ FERRY_INLINE MPIDI_VC_t *vc_of(const MPIR_Comm * comm, int rank)
     return comm->dev.vcrt->vcr_table[rank];
 }
 
+/* False under another netmod, and for the communicator of a temporary VC. A wildcard goes by the first rank. */
+FERRY_INLINE bool is_ours(const MPIR_Comm * comm, int rank)
+{
+    return vc_of(comm, MPL_MAX(rank, 0))->comm_ops;
+}
+
 static MPIDI_VC_t *lost_member(const MPIR_Comm * comm)
 {
     for (int rank = 0; MPIDI_Failed_vc_count > 0 && rank < comm->remote_size; rank++)
         if (is_lost(vc_of(comm, rank)))
             return vc_of(comm, rank);
     return NULL;
-}
-
-/* Whether a transfer through shared memory needs this rank to poll. */
-FERRY_INLINE bool has_local_work(void)
-{
-    return MPID_nem_local_lmt_pending || MPIDI_CH3I_shm_active_send || MPIDI_CH3I_shm_sendq.head;
 }
 
 static double seconds_now(void)

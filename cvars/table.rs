@@ -23,6 +23,12 @@ settings! {
     tcp_eager_limit: usize = "TCP_EAGER_LIMIT", "256KiB", Size(0..=16 << 20), [];
     /// The largest message that goes over verbs without waiting for its receive.
     verbs_eager_limit: usize = "VERBS_EAGER_LIMIT", "16KiB", Size(0..=16 << 20), [];
+    /// The largest message that goes through shared memory without waiting for its receive.
+    shm_eager_limit: usize = "SHM_EAGER_LIMIT", "65535", Size(0..=16 << 20), [];
+    /// Reach the ranks of this node through shared memory, and not over the network.
+    shared_memory: bool = "SHARED_MEMORY", "on", Flag, [];
+    /// Copy a neighbour's large messages straight out of its buffer, where the kernel allows that.
+    single_copy: bool = "SINGLE_COPY", "on", Flag, [];
     /// Let a burst of small sends share packets. A lone send always leaves at once.
     merge: bool = "MERGE", "on", Flag, [];
     /// Let a waiting rank give up its core when another process wants it.

@@ -4,7 +4,7 @@
  *     mpicc -O2 examples/hello.c -o hello
  *     MPIR_CVAR_NOLOCAL=1 mpiexec -n 4 ./hello
  *
- * Ranks on one machine use shared memory unless MPIR_CVAR_NOLOCAL=1 sends them through ferry. */
+ * Ranks on one machine use shared memory unless MPIR_CVAR_NOLOCAL=1 sends them over the network. */
 
 #include <mpi.h>
 #include <stdio.h>
@@ -109,16 +109,18 @@ static int run(void)
     /* Both ends count a connection. */
     unsigned long long tcp = job_level("ferry_tcp_connections") / 2;
     unsigned long long verbs = job_level("ferry_verbs_connections") / 2;
-    if (tcp + verbs == 0) {
+    if (tcp + verbs + job_level("ferry_shm_bytes") == 0) {
         if (rank == 0)
-            fputs("hello: ferry carried nothing. It takes two ranks or more, an MPICH with ferry as its\n"
-                  "netmod and, on a single machine, MPIR_CVAR_NOLOCAL=1.\n", stderr);
+            fputs("hello: ferry carried nothing. It takes two ranks or more, and ferry as the netmod.\n", stderr);
         return EXIT_FAILURE;
     }
 
     if (rank == 0) {
         printf("data:      correct between all %d ranks\n", ranks);
-        printf("transport: %s (%llu connections)\n", !tcp ? "verbs" : !verbs ? "tcp" : "verbs and tcp", tcp + verbs);
+        if (tcp + verbs == 0)
+            printf("transport: shared memory\n");
+        else
+            printf("transport: %s (%llu connections)\n", !tcp ? "verbs" : !verbs ? "tcp" : "verbs and tcp", tcp + verbs);
         printf("latency:   %.1f us (8 bytes, one way)\n", time_one_way(SMALL) * 1e6);
         printf("bandwidth: %.0f MB/s (1 MiB at a time)\n", LARGE / time_one_way(LARGE) / 1e6);
         MPI_Send(NULL, 0, MPI_BYTE, 1, TAG_STOP, MPI_COMM_WORLD);

@@ -73,6 +73,8 @@ pub struct Card {
     /// Whether loopback reaches the listener too.
     pub listens_everywhere: bool,
     pub has_verbs: bool,
+    /// The socket at which the ranks of its node can get its shared memory, if it has any.
+    pub local_socket: Option<u32>,
     /// A digest of this process's start-up notices, so that others need not repeat them.
     pub notices: u32,
 }

@@ -7,6 +7,9 @@ use std::ops::{Index, IndexMut};
 pub struct PeerId(pub u32);
 
 impl PeerId {
+    /// This process itself.
+    pub const OWN: Self = Self(0);
+
     pub fn index(self) -> usize {
         self.0 as usize
     }

@@ -89,6 +89,16 @@ stats! {
     verbs_connections_total: COUNTER,
     /// The most memory that has been registered at once.
     pinned_peak: LEVEL,
+    /// Messages and packets sent through shared memory.
+    shm_messages: COUNTER,
+    /// Connections that have been opened through shared memory.
+    shm_connections_total: COUNTER,
+    /// The size of this rank's shared memory.
+    shm_bytes: LEVEL,
+    /// Bytes that this rank has copied straight out of a neighbour's buffer.
+    single_copy_bytes: COUNTER,
+    /// Messages that this rank has sent to itself.
+    own_messages: COUNTER,
 }
 
 impl Stats {

@@ -58,7 +58,16 @@ fn only(address: &str) -> Plan {
 
 fn card(addresses: Vec<ListenAddress>) -> Card {
     let secret = Secret([0; 16]);
-    Card { secret, host: 1, port: 1, addresses, listens_everywhere: true, has_verbs: false, notices: 0 }
+    Card {
+        secret,
+        host: 1,
+        port: 1,
+        addresses,
+        listens_everywhere: true,
+        has_verbs: false,
+        local_socket: None,
+        notices: 0,
+    }
 }
 
 fn plain_card(list: &str) -> Card {

@@ -25,6 +25,7 @@ fn start(host: u64, addresses: usize) -> (Dial, TcpListener) {
         addresses: vec![IpAddr::from([127, 0, 0, 1]).into(); addresses],
         listens_everywhere: false,
         has_verbs: false,
+        local_socket: None,
         notices: 0,
     };
     let (caller, routes) =

@@ -17,7 +17,7 @@ fn any_frame(rng: &mut Rng) -> Frame {
     let (id, transfer, flag, size) =
         (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
     let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
-    match rng.u8(..9) {
+    match rng.u8(..10) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
         1 => Frame::Offer { envelope, id, size, is_contiguous: flag },
         2 => Frame::Matched { id },
@@ -26,6 +26,7 @@ fn any_frame(rng: &mut Rng) -> Frame {
         5 => Frame::Packet { size },
         6 => Frame::Cancel { envelope, id },
         7 => Frame::Padding,
+        8 => Frame::Address(rng.u64(..)),
         _ => Frame::CancelAnswer { id, is_cancelled: flag },
     }
 }
@@ -122,9 +123,9 @@ fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Ve
 
     let events = offend(&mut rig);
     let cause = format!("it broke the protocol with {what}");
-    assert_eq!(rig.causes, [Some(cause.into()), None]);
+    assert_eq!(rig.causes, [None, Some(cause.into()), None]);
     assert!(matches!(events[..], [Event::Lost { .. }, _, _, _, ..]), "{what}: {events:?}");
-    assert_eq!(rig.engine.transport().is_released, [true, false]);
+    assert_eq!(rig.engine.transport().is_released, [false, true, false]);
 
     rig.feed(BYSTANDER, &[&Frame::Data { transfer: 0, size: 5 }.encode()[..], b"hello"].concat());
     assert_eq!(rig.received(innocent), b"hello");

@@ -26,6 +26,7 @@ fn any_card(rng: &mut Rng) -> Card {
         addresses: (0..count).map(|_| address(rng).into()).collect(),
         listens_everywhere: rng.bool(),
         has_verbs: rng.bool(),
+        local_socket: rng.bool().then(|| rng.u32(..1 << 20)),
         notices: rng.u32(..),
     }
 }

@@ -23,7 +23,6 @@ struct Directory([Option<PeerId>; 3]);
 impl Host for Directory {
     fn pack(&mut self, _: Request, _: &mut [u8]) {}
     fn unpack(&mut self, _: Request, _: &[u8]) {}
-    fn claim(&mut self, _: Request) {}
 
     fn depends_on(&mut self, _: Request, _: Endpoint) -> bool {
         false
@@ -53,7 +52,8 @@ impl Job {
     fn start() -> Self {
         let settings = Settings { transport: TransportChoice::Tcp, ..Settings::default() };
         let wishes = Wishes { host_name: Some("127.0.0.1".into()), ..Wishes::default() };
-        let open = || Network::open(&settings, &wishes, &Placement::default(), Notices::default()).unwrap();
+        let open =
+            || Network::open(&settings, &wishes, &Placement::default(), 1, Notices::default()).unwrap();
         Self {
             ranks: [(); 2].map(|()| Engine::new(open(), Directory::default(), &settings, 0)),
             losses: vec![],

@@ -53,7 +53,7 @@ static void print_help(const char *program)
            "  --verify        check every byte of every payload; the times then mean little\n\n",
            program, batch_seconds, limit_seconds);
     for (const struct bench_case *kind = CASES; kind->name; kind++)
-        printf("  %-12s%s\n", kind->name, kind->help);
+        printf("  %-16s%s\n", kind->name, kind->help);
 }
 
 static long parse_number(const char *text, const char *what)

@@ -224,14 +224,14 @@ static struct timing last_send(struct load *load, long iterations) { return burs
 
 static struct timing last_isend(struct load *load, long iterations) { return bursts(load, iterations, false); }
 
-static void receive_queue(const struct load *load, MPI_Request *requests, bool posted_first)
+static void receive_queue(const struct load *load, MPI_Request *requests, bool posted_first, int source)
 {
     if (!posted_first) {
         signal_to(1);
         await_signal(1);
     }
     for (int i = 0; i < load->count; i++)
-        MPI_Irecv(incoming(load, i), load->size, MPI_BYTE, 1, TAG_DATA + i, MPI_COMM_WORLD, &requests[i]);
+        MPI_Irecv(incoming(load, i), load->size, MPI_BYTE, source, TAG_DATA + i, MPI_COMM_WORLD, &requests[i]);
     if (posted_first)
         signal_to(1);
     wait_all(load->count, requests);
@@ -250,7 +250,7 @@ static void send_queue(const struct load *load, MPI_Request *requests, bool post
 }
 
 /* Sends and receives go in opposite orders, so each match is with the far end of a list. */
-static struct timing deep_queue(struct load *load, long iterations, bool posted_first)
+static struct timing deep_queue(struct load *load, long iterations, bool posted_first, int source)
 {
     int *largest_tag, found, peer = only_peer();
     MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest_tag, &found);
@@ -262,15 +262,28 @@ static struct timing deep_queue(struct load *load, long iterations, bool posted_
 
     double start = start_together();
     for (long i = 0; i < iterations; i++, next_payload(load))
-        (peer == 1 ? receive_queue : send_queue)(load, requests, posted_first);
+        if (peer == 1)
+            receive_queue(load, requests, posted_first, source);
+        else
+            send_queue(load, requests, posted_first);
     struct timing timing = {now() - start, iterations * load->count};
     free(requests);
     return timing;
 }
 
-static struct timing posted(struct load *load, long iterations) { return deep_queue(load, iterations, true); }
+static struct timing posted(struct load *load, long iterations) { return deep_queue(load, iterations, true, 1); }
 
-static struct timing unexpected(struct load *load, long iterations) { return deep_queue(load, iterations, false); }
+static struct timing unexpected(struct load *load, long iterations) { return deep_queue(load, iterations, false, 1); }
+
+static struct timing posted_any(struct load *load, long iterations)
+{
+    return deep_queue(load, iterations, true, MPI_ANY_SOURCE);
+}
+
+static struct timing unexpected_any(struct load *load, long iterations)
+{
+    return deep_queue(load, iterations, false, MPI_ANY_SOURCE);
+}
 
 static void put_and_flush(const struct load *load, int peer, MPI_Win window)
 {
@@ -391,6 +404,8 @@ const struct bench_case CASES[] = {
     {"last-isend", "the same for MPI_Isend, which is waited for after computing", BURST, last_isend},
     {"posted", "NUMBER receives are posted, and then matched in reverse order", QUEUE, posted},
     {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
+    {"posted-any", "like posted, from any source", QUEUE, posted_any},
+    {"unexpected-any", "like unexpected, from any source", QUEUE, unexpected_any},
     {"put", "MPI_Put of NUMBER bytes, and MPI_Win_flush", ONE_MESSAGE, put},
     {"allreduce", "a sum of NUMBER bytes over any number of ranks", ONE_MESSAGE, allreduce},
     {"idle", "MPI_Iprobe finds nothing for 0.2 s, while NUMBER connected peers sleep", PEERS, idle},

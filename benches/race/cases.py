@@ -8,6 +8,8 @@ from . import RaceError
 KIB, MIB = 1 << 10, 1 << 20
 DEPTHS = (1_000, 16_384, 100_000)
 SHARED_MEMORY, PAIR = "shm-", "pair-"
+NODE_SPEED = [f"shm-{it}" for it in "pingpong:8 pingpong:4k stream:8 stream:64k stream:1m strided:1m".split()]
+NODE_QUEUES = [f"shm-{kind}:16384" for kind in ("posted", "unexpected", "posted-any", "unexpected-any")]
 
 TITLES = {
     "pingpong": "{size} latency",
@@ -17,6 +19,8 @@ TITLES = {
     "strided": "{size} {flow}, strided",
     "posted": "{number:,} posted receives",
     "unexpected": "{number:,} unexpected messages",
+    "posted-any": "{number:,} posted wildcards",
+    "unexpected-any": "{number:,} unexpected messages, by wildcard",
     "put": "{size} put and flush",
     "allreduce": "{size} allreduce, 8 ranks on 2 cores",
     "pair-allreduce": "{size} allreduce, 2 ranks",
@@ -25,9 +29,8 @@ TITLES = {
     "last-send": "{size} delay of a burst's last MPI_Send",
     "last-isend": "{size} delay of a burst's last MPI_Isend",
     "idle": "idle poll, {number} peers",
-    "shm-pingpong": "{size} latency, shared memory",
-    "shm-stream": "{size} {flow}, shared memory",
 }
+TITLES |= {SHARED_MEMORY + kind: f"{title}, shared memory" for kind, title in TITLES.items()}
 
 
 def size_text(size: int) -> str:
@@ -58,17 +61,22 @@ class Case:
         return str(self).removeprefix(SHARED_MEMORY).removeprefix(PAIR)
 
     @property
+    def pattern(self) -> str:
+        """Its kind, wherever its ranks are."""
+        return self.kind.removeprefix(SHARED_MEMORY)
+
+    @property
     def in_shared_memory(self) -> bool:
         return self.kind.startswith(SHARED_MEMORY)
 
     @property
     def ranks(self) -> int:
-        return {"allreduce": 8, "idle": self.number + 1}.get(self.kind, 2)
+        return {"allreduce": 8, "idle": self.number + 1}.get(self.pattern, 2)
 
     @property
     def is_slow(self) -> bool:
         """Whether one sample can take a contender seconds."""
-        return self.kind in ("posted", "unexpected", "allreduce", "idle")
+        return self.pattern.startswith(("posted", "unexpected", "allreduce", "idle"))
 
     @property
     def title(self) -> str:
@@ -79,7 +87,7 @@ class Case:
     def unit(self) -> str:
         if "{flow}" in TITLES[self.kind]:
             return "MB/s" if self.number >= KIB else "1000/s"
-        return "ns" if self.kind == "idle" else "µs"
+        return "ns" if self.pattern == "idle" else "µs"
 
     def figure(self, seconds: float) -> float:
         """The time of one operation, in this case's unit."""
@@ -131,8 +139,8 @@ def named_sets(transport: str) -> dict[str, Programme]:
     applications = against(
         None, "pair-allreduce:8 pair-allreduce:1m halo:2k halo:128k blocking:8 last-send:8 last-isend:8"
     )
-    shared_memory = against(["nemesis"], "shm-pingpong:8 shm-stream:8")
-    idle = against([], "idle:2 idle:200" if transport == "tcp" else "idle:2 idle:16")
+    shared_memory = against(None, " ".join([*NODE_SPEED, *NODE_QUEUES]))
+    idle = against([], "idle:2 idle:200 shm-idle:2 shm-idle:200" if transport == "tcp" else "idle:2 idle:16")
     targets = speed
     if transport == "tcp":
         targets = merged(
@@ -155,7 +163,7 @@ def named_sets(transport: str) -> dict[str, Programme]:
         "smoke": against(
             [],
             "pingpong:8 pingpong:4k stream:8 stream:288k exchange:8 exchange:64k fresh:64k strided:288k "
-            f"{queues(1_000)} put:8 allreduce:8 idle:2 shm-pingpong:8 "
+            f"{queues(1_000)} put:8 allreduce:8 idle:2 shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
             "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8",
         ),
     }

@@ -81,8 +81,8 @@ class Contender:
 
 
 def ferry(name: str, transport: str, settings: dict[str, str]) -> Contender:
-    # The log names the transport in use, which each run checks.
-    settings = settings | {"TRANSPORT": transport, "LOG": "info"}
+    # The log names the transport in use, and the counters show shared memory. Each run checks both.
+    settings = settings | {"TRANSPORT": transport, "LOG": "info", "STATS": "1"}
     variables = {SETTING + key: value for key, value in settings.items()}
     return Contender(name, "ferry", variables | {"MPIR_CVAR_NEMESIS_NETMOD": "ferry"})
 

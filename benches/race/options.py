@@ -32,15 +32,16 @@ sets of cases:
   applications    allreduce on 2 ranks, halo exchanges, blocking sends, the delay of a burst's last message
   depths          queues of 1,000, 16,384 and 100,000 messages
   idle            MPI_Iprobe with 2 and with 200 connected peers (over verbs, 16)
-  shared-memory   traffic that bypasses the netmod, with ferry and with nemesis selected
+  shared-memory   speed and deep queues within a node, against nemesis, ch4 and vader
   all             targets, extras, applications and idle
   sweep           latency and bandwidth against size, drawn as SVG
 
 single cases, as in stream:64k:
-  pingpong, stream, exchange, fresh, strided, put, allreduce, shm-pingpong, shm-stream :BYTES
+  pingpong, stream, exchange, fresh, strided, put, allreduce :BYTES
   pair-allreduce, halo, blocking, last-send, last-isend :BYTES
-  posted, unexpected :MESSAGES
+  posted, unexpected, posted-any, unexpected-any :MESSAGES
   idle :PEERS
+With shm- in front, as in shm-stream:64k, the ranks share a node.
 
 example:
   ci/bench tcp --cases stream:64k,stream:256k --contenders ferry,control --variant TCP_EAGER_LIMIT=32k"""

@@ -73,6 +73,9 @@ def launch(plan: Plan, contender: Contender, cases: list[Case]) -> list[float | 
         )
     if contender.is_ferry:
         check_ferry_log(outcome, plan.transport)
+        has_shared = bool(re.search(r"ferry_shm_messages=[1-9]", outcome.output))
+        if outcome.status == 0 and has_shared != placement.in_shared_memory:
+            raise outcome.error("ferry's use of shared memory does not fit the case")
     return times
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .cases import Case
+from .cases import NODE_QUEUES, NODE_SPEED, Case
 from .contenders import FERRY, FLOOR, PEERS
 from .results import Results
 
@@ -49,8 +49,9 @@ TARGETS = {
         target("halo:2k", PEERS["tcp"], 1.31),
         target("halo:128k", PEERS["tcp"], 1),
         target("idle:200", [FERRY], SAME, "idle:2"),
-        target("shm-pingpong:8", ["nemesis"], 1),
-        target("shm-stream:8", ["nemesis"], 1),
+        *(target(case, PEERS["tcp"], 1) for case in NODE_SPEED),
+        *(target(case, PEERS["tcp"], 10) for case in NODE_QUEUES),
+        target("shm-idle:200", [FERRY], SAME, "shm-idle:2"),
     ],
     "verbs": [
         target("pingpong:8", PEERS["verbs"], 1),

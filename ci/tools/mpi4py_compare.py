@@ -1,4 +1,4 @@
-"""Runs mpi4py's own tests on ferry over TCP and on MPICH's TCP netmod, and compares each rank's verdicts.
+"""Runs mpi4py's own tests on ferry and on MPICH's TCP netmod, and compares each rank's verdicts.
 
 mpi4py is built from its source distribution, in the cache. The verdicts on MPICH's netmod are kept there.
 """
@@ -42,13 +42,13 @@ Verdicts = dict[str, str]
 
 
 class Mpi4py:
-    def __init__(self, mpich: Mpich, time_limit: int) -> None:
+    def __init__(self, mpich: Mpich, placement: str, time_limit: int) -> None:
         self.folder = mpich.build / f"mpi4py-{VERSION}"
         shell(INSTALL, self.folder, mpich.prefix, VERSION, SHA256)
         self.python = str(self.folder / "venv/bin/python")
         self.tests = self.folder / f"mpi4py-{VERSION}/test"
-        self.ferry = Launcher(mpich, "tcp", "nolocal")
-        self.netmod = Launcher(mpich, "mpich", "nolocal")
+        self.ferry = Launcher(mpich, "tcp", placement)
+        self.netmod = Launcher(mpich, "mpich", placement)
         self.time_limit = time_limit
 
     def modules(self) -> list[str]:
@@ -70,7 +70,7 @@ class Mpi4py:
             }
 
     def baseline(self, module: str, ranks: int, anew: bool) -> Verdicts:
-        kept = self.folder / f"baseline/{module}-{ranks}.json"
+        kept = self.folder / f"baseline/{self.netmod.placement}-{module}-{ranks}.json"
         if anew or not kept.exists():
             kept.parent.mkdir(exist_ok=True)
             kept.write_text(json.dumps(self.run(self.netmod, module, ranks)))
@@ -81,6 +81,7 @@ class Mpi4py:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ci/mpi4py", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
+    add("--placement", choices=("nolocal", "node"), default="nolocal", help="over TCP, or on one node")
     add("--ranks", type=options.positive, action="append", metavar="N", help="default: 2, then 3")
     add("--filter", type=options.pattern, default="", metavar="REGEX", help="only these test modules")
     add("--time-limit", type=options.positive, default=300, metavar="SECONDS", help="for each module")
@@ -116,7 +117,7 @@ def compare(mpi4py: Mpi4py, modules: list[str], ranks: int, arguments: argparse.
 
 def main() -> int:
     arguments = parse_arguments()
-    mpi4py = Mpi4py(Mpich.find(), arguments.time_limit)
+    mpi4py = Mpi4py(Mpich.find(), arguments.placement, arguments.time_limit)
     modules = [module for module in mpi4py.modules() if arguments.filter.search(module)]
     if not modules:
         raise Failure(f"--filter matches none of: {' '.join(mpi4py.modules())}")

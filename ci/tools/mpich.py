@@ -18,6 +18,7 @@ TRANSPORTS = {
 PLACEMENTS = {
     "nolocal": {"MPIR_CVAR_NOLOCAL": "1"},
     "cliques": {"MPIR_CVAR_NOLOCAL": "0", "MPIR_CVAR_NUM_CLIQUES": "2"},
+    "node": {"MPIR_CVAR_NOLOCAL": "0", "MPIR_CVAR_NUM_CLIQUES": "1"},
 }
 
 
@@ -93,8 +94,9 @@ class Launcher:
             proven = not reported and not ferry_sent
         else:
             proven = reported == [self.transport] * 2 and bool(ferry_sent)
+            proven &= bool(re.search(r"ferry_shm_messages=[1-9]", outcome.output)) == (self.placement == "node")
         if outcome.status != 0 or not proven:
             raise Failure(
-                f"a trial job did not show its messages on the transport {self.transport}. "
+                f"a trial job did not show its messages on the transport {self.transport}, placed {self.placement}. "
                 f"Its status was {outcome.status}, and its output:\n{outcome.output}"
             )

@@ -19,7 +19,7 @@ pub fn check(mut input: &[u8]) {
             2..=4 => drop(rig.feed(SUSPECT, &plausible_header(a, b, c))),
             5 => drop(rig.feed(SUSPECT, &vec![b; a.into()])),
             6 => {
-                let choose = |bits: u8| [0, 1, 0, ANY][usize::from(bits % 4)];
+                let choose = |bits: u8| [1, 0, 1, ANY][usize::from(bits % 4)];
                 let pattern = Envelope { context: 0, source: choose(a), tag: choose(a >> 2) };
                 receives.push((pattern, rig.post(pattern, b.into(), c % 2 == 0)));
             }
@@ -57,7 +57,7 @@ pub fn check(mut input: &[u8]) {
 }
 
 fn withdraw(rig: &mut Rig, (pattern, request): (Envelope, Request)) {
-    if rig.engine.cancel_receive(pattern, request) {
+    if rig.engine.cancel_receive(pattern.context, request) {
         rig.end(request);
     }
 }
@@ -65,10 +65,10 @@ fn withdraw(rig: &mut Rig, (pattern, request): (Envelope, Request)) {
 /// A header whose fields are small enough to name what is under way.
 fn plausible_header(kind_and_flags: u8, fields: u8, size: u8) -> [u8; HEADER_LEN] {
     let mut header = Frame::Packet { size: size.into() }.encode();
-    (header[0], header[1], header[4]) = (kind_and_flags % 8 + 1, kind_and_flags >> 3 & 1, fields % 8);
+    (header[0], header[1], header[4]) = (kind_and_flags % 10 + 1, kind_and_flags >> 4 & 1, fields % 8);
     (header[2], header[8], header[12]) = (fields >> 3 & 1, fields >> 4 & 1, fields >> 5 & 1);
     if let Ok(Frame::Grant { .. }) = Frame::decode(&header) {
-        (header[1], header[8]) = (kind_and_flags >> 3 & 3, size);
+        (header[1], header[8]) = (kind_and_flags >> 4 & 3, size);
     }
     header
 }

@@ -1,6 +1,7 @@
 //! One real engine with two peers, whose streams the caller writes by hand.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use ferry::card::{Card, Secret};
@@ -12,8 +13,8 @@ use ferry::stats::Stats;
 use ferry::transport::*;
 
 /// Each is also that peer's rank and endpoint.
-pub const SUSPECT: PeerId = PeerId(0);
-pub const BYSTANDER: PeerId = PeerId(1);
+pub const SUSPECT: PeerId = PeerId(1);
+pub const BYSTANDER: PeerId = PeerId(2);
 pub const EAGER_LIMIT: usize = 64;
 pub const MAX_REGION: usize = 48;
 /// What surrounds every buffer, to show a write out of bounds.
@@ -22,8 +23,8 @@ const FENCE: [u8; 8] = *b"untouchd";
 /// Takes all output at once, and gives whatever it has been fed.
 #[derive(Default)]
 pub struct Script {
-    pub output: [Vec<u8>; 2],
-    pub is_released: [bool; 2],
+    pub output: [Vec<u8>; 3],
+    pub is_released: [bool; 3],
     pub leases: usize,
     /// The ids of the remote writes that have not been reported.
     pub writes: Vec<u32>,
@@ -71,8 +72,9 @@ impl Transport for Script {
         self.inbox.clear();
     }
 
-    fn eager_limit(&self, peer: PeerId) -> Option<usize> {
-        (!self.is_released[peer.index()]).then_some(EAGER_LIMIT)
+    fn terms(&self, peer: PeerId) -> Option<Terms> {
+        let is_open = peer != PeerId::OWN && !self.is_released[peer.index()];
+        is_open.then_some(Terms { eager_limit: EAGER_LIMIT, is_shared_memory: false })
     }
 
     fn send_short(&mut self, _: PeerId, _: &[u8; HEADER_LEN], _: &[u8]) -> Short {
@@ -117,6 +119,11 @@ impl Script {
 }
 
 impl RemoteMemory for Script {
+    fn fetch(&mut self, _: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
+        into.fill(0);
+        from.get() % 2 == 0
+    }
+
     fn expose(&mut self, _: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
         buffer.address().map(|_| self.lease(buffer.len().min(MAX_REGION)))
     }
@@ -154,8 +161,6 @@ impl Host for Ledger {
         self.spend(request, from.len());
     }
 
-    fn claim(&mut self, _: Request) {}
-
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {
         self.0[request.0].0 == Some(endpoint.0 as i32)
     }
@@ -172,7 +177,7 @@ pub struct Rig {
     /// Whether each request has yet to end.
     pub is_pending: Vec<bool>,
     /// Why each peer was lost.
-    pub causes: [Option<Box<str>>; 2],
+    pub causes: [Option<Box<str>>; 3],
     pub packet_bytes: Vec<u8>,
     memory: Vec<Vec<u8>>,
 }
@@ -199,12 +204,18 @@ impl Rig {
                 addresses,
                 listens_everywhere: false,
                 has_verbs: false,
+                local_socket: None,
                 notices: 0,
             };
             assert_eq!(engine.connect(Endpoint(peer.index()), card, Caller::Port { tag: 0 }), peer);
         }
-        let mut rig =
-            Self { engine, is_pending: vec![], causes: [None, None], packet_bytes: vec![], memory: vec![] };
+        let mut rig = Self {
+            engine,
+            is_pending: vec![],
+            causes: Default::default(),
+            packet_bytes: vec![],
+            memory: vec![],
+        };
         rig.run();
         rig
     }

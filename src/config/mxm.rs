@@ -11,7 +11,7 @@ fn words(text: &str) -> Vec<String> {
     text.split([',', ' ']).filter(|word| !word.is_empty()).map(str::to_ascii_lowercase).collect()
 }
 
-/// `self` and `shm` are nemesis's own business, and say nothing about the network.
+/// `self` and `shm` say nothing about the network.
 pub fn transport(text: &str) -> Result<String, &'static str> {
     let mut choice = "auto";
     for word in words(text) {

@@ -7,6 +7,7 @@ use super::inbound::{Consumers, Inbound, Miss};
 use super::matching::Receive;
 use super::outbox::{Copied, Outbox};
 use super::outgoing::Outgoing;
+use super::own;
 use super::peers::{Peers, State};
 use super::receives::Receives;
 use super::shared::Shared;
@@ -29,13 +30,15 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Matching overlooks `ignored_tag_bits`; a status keeps them.
     pub fn new(transport: T, host: H, settings: &Settings, ignored_tag_bits: i32) -> Self {
         let (events, stats) = Default::default();
-        Self {
+        let mut engine = Self {
             shared: Shared { transport, host, events, stats, polls: 1, was_busy: false },
             peers: Peers::default(),
             outbox: Outbox::new(settings.merge),
             receives: Receives::new(ignored_tag_bits, settings.requests),
             inbound: Inbound::default(),
-        }
+        };
+        assert_eq!(engine.add_peer(None), PeerId::OWN);
+        engine
     }
 
     /// Starts a round, and sends whatever was held back. [`Self::next_event`] carries it out.
@@ -141,11 +144,6 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.outbox.has_backlog()
     }
 
-    #[inline]
-    pub fn has_peers(&self) -> bool {
-        !self.peers.is_empty()
-    }
-
     /// How many rounds have begun.
     pub fn polls(&self) -> u64 {
         self.shared.polls
@@ -195,7 +193,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
         urgency: Urgency,
     ) -> Option<Copied> {
         let frame = |id| Frame::Eager { envelope, id, size: bytes.len(), is_sync: false };
-        let copied = self.outbox.try_copy(&mut self.shared, to, frame, [bytes, &[]], urgency)?;
+        let Some(copied) = self.outbox.try_copy(&mut self.shared, to, frame, [bytes, &[]], urgency) else {
+            let id = (to == PeerId::OWN).then(|| own::try_send(&mut self.consumers(), envelope, bytes))??;
+            return Some(Copied { id, is_held: false });
+        };
         self.shared.stats.eager_messages += 1;
         self.shared.stats.eager_bytes += bytes.len() as u64;
         Some(copied)
@@ -225,7 +226,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
         request: Request,
         is_sync: bool,
     ) -> u32 {
-        self.outbox.send(&mut self.shared, to, envelope, data, request, is_sync)
+        match to {
+            PeerId::OWN => own::send(&mut self.consumers(), envelope, data, request, is_sync),
+            _ => self.outbox.send(&mut self.shared, to, envelope, data, request, is_sync),
+        }
     }
 
     /// Adds bytes to the packet stream. The last part of each packet brings the request, and only that part
@@ -241,7 +245,16 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     /// Takes a send back if it has not been matched, and reports [`Event::CancelAnswered`] either way.
     pub fn cancel_send(&mut self, to: PeerId, envelope: Envelope, id: u32, request: Request) {
-        self.outbox.cancel(&mut self.shared, to, envelope, id, request);
+        match to {
+            PeerId::OWN => own::cancel(&mut self.consumers(), envelope, id, request),
+            _ => self.outbox.cancel(&mut self.shared, to, envelope, id, request),
+        }
+    }
+
+    #[inline(always)]
+    fn consumers(&mut self) -> Consumers<'_, T, H> {
+        let Self { shared, peers, outbox, receives, .. } = self;
+        Consumers { shared, outbox, receives, peers }
     }
 }
 
@@ -287,8 +300,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
     }
 
     /// Takes back a receive that has not been matched. It gets no event if this succeeds.
-    pub fn cancel_receive(&mut self, pattern: Envelope, request: Request) -> bool {
-        self.receives.cancel(&mut self.shared, pattern, request)
+    pub fn cancel_receive(&mut self, context: u16, request: Request) -> bool {
+        self.receives.cancel(&mut self.shared, context, request)
     }
 
     pub fn posted_receives(&mut self) -> impl Iterator<Item = Request> {
@@ -319,12 +332,12 @@ impl<T: Transport, H: Host> Engine<T, H> {
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Starts to connect. Sends to the new peer wait in order until that is done.
     pub fn connect(&mut self, endpoint: Endpoint, card: Card, caller: Caller) -> PeerId {
-        let peer = self.add_peer(endpoint);
+        let peer = self.add_peer(Some(endpoint));
         self.shared.transport.dial(peer, card, caller);
         peer
     }
 
-    fn add_peer(&mut self, endpoint: Endpoint) -> PeerId {
+    fn add_peer(&mut self, endpoint: Option<Endpoint>) -> PeerId {
         let Self { peers, outbox, receives, inbound, .. } = self;
         let is_mentioned =
             |peer| outbox.is_backlogged(peer) || receives.owes(peer) || inbound.reading() == Some(peer);
@@ -341,7 +354,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             Identity::Finished => Answer::Refuse,
             Identity::Known(_, Some(peer)) => Answer::Admit(peer),
             Identity::Known(endpoint, None) => {
-                let peer = self.add_peer(endpoint);
+                let peer = self.add_peer(Some(endpoint));
                 self.shared.host.bind(endpoint, peer);
                 Answer::Admit(peer)
             }

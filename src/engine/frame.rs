@@ -29,6 +29,8 @@ pub enum Frame {
         size: usize,
         is_contiguous: bool,
     },
+    /// Where the payload of the next offer lies in its sender's memory, for a receiver that can fetch it.
+    Address(u64),
     /// The receiver has matched this message, and wants no more of it.
     Matched {
         id: u32,
@@ -76,6 +78,7 @@ const PACKET: u8 = 6;
 const CANCEL: u8 = 7;
 const CANCEL_ANSWER: u8 = 8;
 const PADDING: u8 = 9;
+const ADDRESS: u8 = 10;
 
 #[inline(always)]
 fn words(header: &[u8; HEADER_LEN]) -> [u64; 3] {
@@ -102,6 +105,7 @@ impl Frame {
             Self::CancelAnswer { id, is_cancelled } => {
                 [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
             }
+            Self::Address(address) => [first(ADDRESS, 0, 0, 0), 0, address],
             Self::Padding => [first(PADDING, 0, 0, 0), 0, 0],
             Self::Data { transfer, size } => [first(DATA, 0, transfer, 0), 0, size as u64],
             Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
@@ -152,6 +156,7 @@ impl Frame {
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
             (PADDING, 0) => Self::Padding,
+            (ADDRESS, 0) => Self::Address(third),
             (DATA, 0) => Self::Data { transfer: short, size: size(any)? },
             (PACKET, 0) => Self::Packet { size: size(any)? },
             (GRANT, 0..=3) => {

@@ -44,8 +44,6 @@ pub trait Host {
     fn pack(&mut self, request: Request, into: &mut [u8]);
     /// Stores the next bytes of a scattered receive.
     fn unpack(&mut self, request: Request, from: &[u8]);
-    /// A receive from any source has left the engine's queue, and nothing else may match it now.
-    fn claim(&mut self, request: Request);
     /// Whether a posted receive should fail now that this process has.
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool;
     fn identify(&mut self, caller: &Caller) -> Identity;

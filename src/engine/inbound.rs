@@ -1,5 +1,7 @@
 //! Parses a peer's stream, however it is cut up, and steers each payload to its place.
 
+use std::num::NonZeroU64;
+
 use super::frame::{BadFrame, Frame, HEADER_LEN};
 use super::host::{Envelope, Event, Host, Status};
 use super::matching::{Body, Message, Receive};
@@ -58,6 +60,8 @@ struct Parser {
     header: [u8; HEADER_LEN],
     header_len: usize,
     payload: Option<Payload>,
+    /// That of the next offer.
+    address: Option<NonZeroU64>,
     is_closed: bool,
 }
 
@@ -271,10 +275,15 @@ impl Parser {
                 self.begin_eager(to, peer, envelope, id, size, is_sync, &mut offset);
             }
             Frame::Offer { envelope, id, size, is_contiguous } => {
-                let message =
-                    Message { peer, id, tag: envelope.tag, body: Body::Offered { size, is_contiguous } };
-                to.receives.arrived(to.shared, to.outbox, envelope, message);
+                let body = Body::Offered { size, is_contiguous, address: self.address.take() };
+                to.receives.arrived(
+                    to.shared,
+                    to.outbox,
+                    envelope,
+                    Message { peer, id, tag: envelope.tag, body },
+                );
             }
+            Frame::Address(address) => self.address = NonZeroU64::new(address),
             Frame::Matched { .. } | Frame::Grant { .. } | Frame::CancelAnswer { .. } => {
                 to.outbox.answered(to.shared, peer, frame)?;
             }
@@ -284,7 +293,8 @@ impl Parser {
             }
             Frame::Packet { size } => self.payload = Some(Payload { left: size, sink: Sink::Packet }),
             Frame::Cancel { envelope, id } => {
-                to.receives.cancel_asked(to.shared, to.outbox, peer, envelope, id)
+                let is_cancelled = to.receives.withdraw(to.shared, peer, envelope, id);
+                to.outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled });
             }
             Frame::Padding => {}
         }

@@ -7,7 +7,7 @@ use super::host::{Event, Host, Request};
 use super::outgoing::{Outgoing, Sequel};
 use super::shared::Shared;
 use crate::memory::SendBuffer;
-use crate::transport::{MAX_APPEND, PeerId, Transport};
+use crate::transport::{MAX_APPEND, PeerId, Terms, Transport};
 
 /// What the queues of all lanes hold.
 #[derive(Default)]
@@ -28,6 +28,7 @@ pub struct Lane {
     /// One more than the largest message that may skip the queue: 0 unless the connection is open and the
     /// queue is empty.
     copy_bound: usize,
+    is_shared_memory: bool,
     burst: Burst,
     /// Answers to the peer. They go first, between whole frames, so that its transfers never wait for ours.
     replies: Fifo,
@@ -45,6 +46,12 @@ impl Lane {
     #[inline]
     pub fn may_skip_queue(&self, size: usize) -> bool {
         size < self.copy_bound
+    }
+
+    /// There, no sends are merged: they would share no packet.
+    #[inline]
+    pub fn is_shared_memory(&self) -> bool {
+        self.is_shared_memory
     }
 
     /// The id that the next message will have, unless [`Self::take_id`] is called.
@@ -112,14 +119,15 @@ impl Lane {
         shared: &mut Shared<T, H>,
         stores: &mut Stores,
         to: PeerId,
-        eager_limit: usize,
+        terms: Terms,
         has_host: bool,
     ) -> Option<Sequel> {
         if !self.has_output() {
-            self.copy_bound = eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
+            self.copy_bound = terms.eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
+            self.is_shared_memory = terms.is_shared_memory;
             return None;
         } else if !self.is_in_mid_frame() {
-            self.append_header(shared, stores, to, eager_limit)?;
+            self.append_header(shared, stores, to, terms)?;
         }
         let (data, sequel) = self.current.as_mut()?;
         while !data.is_empty() {
@@ -145,14 +153,17 @@ impl Lane {
         shared: &mut Shared<T, H>,
         stores: &mut Stores,
         to: PeerId,
-        eager_limit: usize,
+        terms: Terms,
     ) -> Option<()> {
         let queue = if self.replies.is_empty() { &mut self.queue } else { &mut self.replies };
-        let len = stores.outgoing.front(queue)?.header_len(eager_limit);
-        let room = shared.transport.append(to, len, len)?;
-        let (frame, payload, sequel) = stores.outgoing.pop(queue)?.into_frame(eager_limit, &mut shared.stats);
-        let (header, padding) = room.as_chunks_mut().0.split_last_mut().expect("there is room for a header");
-        padding.fill(Frame::Padding.encode());
+        let (prelude, count) = stores.outgoing.front(queue)?.prelude(terms);
+        let room = shared.transport.append(to, (count + 1) * HEADER_LEN, (count + 1) * HEADER_LEN)?;
+        let item = stores.outgoing.pop(queue)?;
+        let is_whole = matches!(item, Outgoing::Message { .. } | Outgoing::Packet { request: Some(_), .. });
+        shared.stats.shm_messages += u64::from(is_whole && terms.is_shared_memory);
+        let (frame, payload, sequel) = item.into_frame(terms.eager_limit, &mut shared.stats);
+        let (header, before) = room.as_chunks_mut().0.split_last_mut().expect("there is room for a header");
+        before.fill(prelude.encode());
         *header = frame.encode();
         self.current = Some((payload, sequel));
         Some(())

@@ -1,7 +1,9 @@
 //! MPI's matching rules: a pair of queues for each context id on the wire.
 
+use std::num::NonZeroU64;
+
 use super::host::{ANY, Envelope, Host, Request, Status};
-use super::queue::{Position, Queue};
+use super::queue::{Keyed, Position, Queue, View};
 use crate::memory::{ReceiveBuffer, copy_small};
 use crate::transport::PeerId;
 
@@ -81,9 +83,25 @@ impl Message {
 const INLINE: usize = 21;
 
 pub enum Body {
-    Inline { bytes: [u8; INLINE], len: u8, is_sync: bool },
-    Heap { bytes: Box<[u8]>, is_sync: bool },
-    Offered { size: usize, is_contiguous: bool },
+    Inline {
+        bytes: [u8; INLINE],
+        len: u8,
+        is_sync: bool,
+    },
+    Heap {
+        bytes: Box<[u8]>,
+        is_sync: bool,
+    },
+    /// With where it lies in its sender's memory, if it may be fetched from there.
+    Offered {
+        size: usize,
+        is_contiguous: bool,
+        address: Option<NonZeroU64>,
+    },
+    /// This process's own, which is still in its send's buffer.
+    Own {
+        size: usize,
+    },
 }
 
 impl Body {
@@ -100,12 +118,12 @@ impl Body {
         match self {
             Self::Inline { bytes, len, .. } => &bytes[..usize::from(*len)],
             Self::Heap { bytes, .. } => bytes,
-            Self::Offered { .. } => &[],
+            Self::Offered { .. } | Self::Own { .. } => &[],
         }
     }
 
     pub fn size(&self) -> usize {
-        if let Self::Offered { size, .. } = self { *size } else { self.payload().len() }
+        if let Self::Offered { size, .. } | Self::Own { size } = self { *size } else { self.payload().len() }
     }
 
     /// Whether the sender waits to hear of the match.
@@ -114,11 +132,48 @@ impl Body {
     }
 }
 
+/// Both queues are searched by a whole key, and for a cancel by what names one operation.
+const BY_KEY: View = View(0);
+const BY_NAME: View = View(1);
+/// Messages are also searched by half a key.
+const BY_SOURCE: View = View(2);
+const BY_TAG: View = View(3);
+
+struct Posted {
+    pattern: Key,
+    /// Decides between an exact receive and a wildcard.
+    number: u64,
+    receive: Receive,
+}
+
+impl Keyed for Posted {
+    #[inline]
+    fn key(&self, view: View) -> u64 {
+        if view == BY_KEY { self.pattern.0 } else { self.receive.request.0 as u64 }
+    }
+}
+
+fn message_name(peer: PeerId, id: u32) -> u64 {
+    u64::from(peer.0) << 32 | u64::from(id)
+}
+
+impl Keyed for (Key, Message) {
+    #[inline]
+    fn key(&self, view: View) -> u64 {
+        let (Key(key), message) = self;
+        match view {
+            BY_KEY => *key,
+            BY_SOURCE => key | ANY_TAG,
+            BY_TAG => key | ANY_SOURCE,
+            _ => message_name(message.peer, message.id),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Queues {
-    /// Each with its posting number, which decides between an exact receive and a wildcard.
-    posted: Queue<(u64, Receive)>,
-    unexpected: Queue<Message>,
+    posted: Queue<Posted>,
+    unexpected: Queue<(Key, Message)>,
     postings: u64,
     /// The kinds of wildcard ever posted here, which are all that a search must try.
     wildcards: u64,
@@ -134,7 +189,7 @@ impl Queues {
             self.note_wildcard(pattern);
         }
         self.postings += 1;
-        self.posted.push(pattern.0, (self.postings, receive));
+        self.posted.push(Posted { pattern, number: self.postings, receive });
     }
 
     #[cold]
@@ -142,32 +197,31 @@ impl Queues {
         self.wildcards |= pattern.wildcards();
     }
 
-    /// Takes the receive that a message matches, with the pattern that it was posted under.
+    /// Takes the receive that a message matches.
     #[inline(always)]
-    pub fn take_receive(&mut self, message: Key) -> Option<(Key, Receive)> {
+    pub fn take_receive(&mut self, message: Key) -> Option<Receive> {
         let mut position = self.posted.oldest()?;
-        if !Key(self.posted.get(position).0).accepts(message) {
+        if !self.posted.get(position).pattern.accepts(message) {
             position = self.search_receives(message)?;
         }
-        let (pattern, (_, receive)) = self.posted.remove(position);
-        Some((Key(pattern), receive))
+        Some(self.posted.remove(position).receive)
     }
 
     fn search_receives(&mut self, message: Key) -> Option<Position> {
         let mut best: Option<(u64, Position)> = None;
         for wild in [0, ANY_SOURCE, ANY_TAG, ANY_SOURCE | ANY_TAG] {
             if wild & !self.wildcards == 0
-                && let Some(position) = self.posted.find(message.0 | wild, |_| true)
+                && let Some(position) = self.posted.find(BY_KEY, message.0 | wild, |_| true)
             {
-                let &(number, _) = self.posted.get(position).1;
+                let number = self.posted.get(position).number;
                 best = best.filter(|&(earliest, _)| earliest < number).or(Some((number, position)));
             }
         }
         best.map(|(_, position)| position)
     }
 
-    pub fn withdraw_receive(&mut self, pattern: Key, request: Request) -> bool {
-        let position = self.posted.find(pattern.0, |(_, receive)| receive.request == request);
+    pub fn withdraw_receive(&mut self, request: Request) -> bool {
+        let position = self.posted.find(BY_NAME, request.0 as u64, |_| true);
         position.map(|position| self.posted.remove(position)).is_some()
     }
 
@@ -175,8 +229,8 @@ impl Queues {
         &mut self,
         mut is_doomed: impl FnMut(Key, Request) -> bool,
     ) -> Vec<(Key, Request)> {
-        let doomed = self.posted.extract(|pattern, (_, receive)| is_doomed(Key(pattern), receive.request));
-        doomed.into_iter().map(|(pattern, (_, receive))| (Key(pattern), receive.request)).collect()
+        let doomed = self.posted.extract(|it| is_doomed(it.pattern, it.receive.request));
+        doomed.into_iter().map(|it| (it.pattern, it.receive.request)).collect()
     }
 
     pub fn revoke(&mut self, spared_tags: &[i32]) {
@@ -188,7 +242,7 @@ impl Queues {
     }
 
     pub fn keep(&mut self, key: Key, message: Message) {
-        self.unexpected.push(key.0, message);
+        self.unexpected.push((key, message));
     }
 
     #[inline(always)]
@@ -198,36 +252,33 @@ impl Queues {
 
     /// The oldest message that a pattern accepts.
     pub fn find_message(&mut self, pattern: Key) -> Option<Position> {
-        if !pattern.has_wildcard() {
-            return self.unexpected.find(pattern.0, |_| true);
-        }
-        self.unexpected.positions().find(|&position| pattern.accepts(Key(self.unexpected.get(position).0)))
+        let view = match pattern.wildcards() {
+            0 => BY_KEY,
+            ANY_TAG => BY_SOURCE,
+            ANY_SOURCE => BY_TAG,
+            _ => return self.unexpected.oldest(),
+        };
+        self.unexpected.find(view, pattern.0, |_| true)
     }
 
     pub fn find_sent(&mut self, key: Key, peer: PeerId, id: u32) -> Option<Position> {
-        self.unexpected.find(key.0, |message| message.peer == peer && message.id == id)
+        self.unexpected.find(BY_NAME, message_name(peer, id), |it| it.0 == key)
     }
 
-    pub fn message(&self, position: Position) -> (Key, &Message) {
-        let (key, message) = self.unexpected.get(position);
-        (Key(key), message)
+    pub fn message(&self, position: Position) -> &(Key, Message) {
+        self.unexpected.get(position)
     }
 
     pub fn take_message(&mut self, position: Position) -> (Key, Message) {
-        let (key, message) = self.unexpected.remove(position);
-        (Key(key), message)
+        self.unexpected.remove(position)
     }
 
     pub fn extract_messages(&mut self, is_doomed: impl Fn(Key) -> bool) -> Vec<Message> {
-        self.unexpected
-            .extract(|key, _| is_doomed(Key(key)))
-            .into_iter()
-            .map(|(_, message)| message)
-            .collect()
+        self.unexpected.extract(|it| is_doomed(it.0)).into_iter().map(|(_, message)| message).collect()
     }
 
     pub fn receives(&self) -> impl Iterator<Item = Request> {
-        self.posted.positions().map(|position| self.posted.get(position).1.1.request)
+        self.posted.positions().map(|position| self.posted.get(position).receive.request)
     }
 
     #[inline(always)]

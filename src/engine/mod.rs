@@ -16,6 +16,7 @@ mod lane;
 mod matching;
 mod outbox;
 mod outgoing;
+mod own;
 mod peers;
 mod queue;
 mod receives;

@@ -1,6 +1,6 @@
 //! Everything on its way out: starts sends, and moves each peer's lane into the transport as room allows.
 
-use super::burst::{Burst, Urgency};
+use super::burst::Urgency;
 use super::frame::{BadFrame, Frame, HEADER_LEN};
 use super::host::{Envelope, Event, Host, Request};
 use super::lane::{Lane, Stores};
@@ -54,7 +54,7 @@ impl Outbox {
         let size = first.len() + second.len();
         let lane = self.lanes.get_mut(to).filter(|lane| lane.may_skip_queue(size))?;
         let (id, transport) = (lane.next_id(), &mut shared.transport);
-        let may_merge = urgency == Urgency::Nonblocking && self.merges;
+        let may_merge = urgency == Urgency::Nonblocking && self.merges && !lane.is_shared_memory();
         let is_merged = may_merge && lane.burst().holds(shared.polls, transport.ticks());
         let short = match second {
             [] if !is_merged => transport.send_short(to, &frame(id).encode(), first),
@@ -73,11 +73,14 @@ impl Outbox {
         lane.take_id();
         if is_merged {
             shared.stats.merged_messages += 1;
-        } else if short == Short::Sent || transport.flush(to) {
-            if may_merge {
-                lane.burst().flushed(transport.ticks());
+        } else {
+            shared.stats.shm_messages += u64::from(lane.is_shared_memory());
+            if short == Short::Sent || transport.flush(to) {
+                if may_merge {
+                    lane.burst().flushed(transport.ticks());
+                }
+                return Some(Copied { id, is_held: false });
             }
-            return Some(Copied { id, is_held: false });
         }
         self.has_news = true;
         if !lane.is_backlogged() {
@@ -95,11 +98,9 @@ impl Outbox {
         request: Request,
         is_sync: bool,
     ) -> u32 {
-        let lane = &mut self.lanes[to];
-        // Ids wrap, and a send can wait through any number of later ones.
-        let id = std::iter::repeat_with(|| lane.take_id()).find(|&id| !self.unanswered.contains(to, id));
-        let id = id.expect("the search has no end");
-        let is_held = lane.burst().holds(shared.polls, shared.transport.ticks());
+        let (id, lane) = (self.take_id(to), &mut self.lanes[to]);
+        let may_merge = self.merges && !lane.is_shared_memory();
+        let is_held = may_merge && lane.burst().holds(shared.polls, shared.transport.ticks());
         self.enqueue(shared, to, Outgoing::Message { envelope, id, data, request, is_sync });
         if is_held {
             shared.transport.cork(to);
@@ -107,11 +108,21 @@ impl Outbox {
             self.lanes[to].burst().resume(shared.transport.ticks());
         } else {
             self.pump_now(shared, to);
-            if self.merges {
+            if may_merge {
                 self.lanes[to].burst().flushed(shared.transport.ticks());
             }
         }
         id
+    }
+
+    /// Ids wrap, and a send can wait through any number of later ones.
+    pub fn take_id(&mut self, to: PeerId) -> u32 {
+        let mut ids = std::iter::repeat_with(|| self.lanes[to].take_id());
+        ids.find(|&id| !self.unanswered.contains(to, id)).expect("the search has no end")
+    }
+
+    pub fn unanswered(&mut self) -> &mut Unanswered {
+        &mut self.unanswered
     }
 
     pub fn cancel<T: Transport, H: Host>(
@@ -237,10 +248,10 @@ impl Outbox {
         to: PeerId,
         has_host: bool,
     ) -> bool {
-        let Some(limit) = shared.transport.eager_limit(to).filter(|_| !self.is_closed(to)) else {
+        let Some(terms) = shared.transport.terms(to).filter(|_| !self.is_closed(to)) else {
             return false;
         };
-        while let Some(sequel) = self.lanes[to].append_frame(shared, &mut self.stores, to, limit, has_host) {
+        while let Some(sequel) = self.lanes[to].append_frame(shared, &mut self.stores, to, terms, has_host) {
             match sequel {
                 Sequel::Nothing => {}
                 Sequel::Complete(request) => self.await_departure(shared, to, request),
@@ -296,9 +307,6 @@ impl Outbox {
 
     pub fn stop_merging(&mut self) {
         self.merges = false;
-        for peer in self.lanes.peers() {
-            *self.lanes[peer].burst() = Burst::default();
-        }
     }
 
     /// Returns how many operations are under way.

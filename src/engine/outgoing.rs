@@ -1,16 +1,17 @@
 //! What waits to be sent to a peer, and the frame that it becomes.
 
-use super::frame::{Frame, HEADER_LEN};
+use super::frame::Frame;
 use super::host::{Envelope, Event, Request};
 use crate::memory::SendBuffer;
 use crate::stats::Stats;
+use crate::transport::Terms;
 
 /// The most of a large message that goes out before other traffic gets a turn.
 const MAX_DATA_FRAME: usize = 4 << 20;
 
 /// A large payload starts 96 bytes into its packet, not 24. The kernel copies it from the user's buffer to a fresh
 /// page and out again, and at 96 neither copy is slow (see `SKEW` in the pools) for a buffer aligned in a usual way.
-const PADDED_HEADER_LEN: usize = 4 * HEADER_LEN;
+const PADDING_FRAMES: usize = 3;
 const MIN_PADDED_PAYLOAD: usize = 16 << 10;
 
 pub enum Outgoing {
@@ -53,13 +54,20 @@ pub enum Sequel {
 }
 
 impl Outgoing {
-    pub fn header_len(&self, eager_limit: usize) -> usize {
+    /// What goes before its own frame, and how many times.
+    pub fn prelude(&self, terms: Terms) -> (Frame, usize) {
         let payload_len = match self {
-            Self::Message { data, .. } if data.len() <= eager_limit => data.len(),
-            Self::Packet { data, .. } | Self::Piece(Piece { data, .. }) => data.len(),
-            Self::Message { .. } | Self::Control(_) => 0,
+            Self::Message { data, .. } if data.len() > terms.eager_limit => {
+                let address = data.address().filter(|_| terms.is_shared_memory);
+                return (Frame::Address(address.unwrap_or(0) as u64), address.is_some().into());
+            }
+            Self::Message { data, .. } | Self::Packet { data, .. } | Self::Piece(Piece { data, .. }) => {
+                data.len()
+            }
+            Self::Control(_) => 0,
         };
-        if payload_len < MIN_PADDED_PAYLOAD { HEADER_LEN } else { PADDED_HEADER_LEN }
+        let is_padded = payload_len >= MIN_PADDED_PAYLOAD && !terms.is_shared_memory;
+        (Frame::Padding, if is_padded { PADDING_FRAMES } else { 0 })
     }
 
     /// The header, the payload, and what follows.

@@ -18,7 +18,7 @@ pub enum State {
 }
 
 struct Peer {
-    /// `None` once the host has forgotten it.
+    /// `None` for this process itself, and once the host has forgotten it.
     endpoint: Option<Endpoint>,
     state: State,
 }
@@ -32,16 +32,11 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn add(&mut self, endpoint: Endpoint, is_mentioned: impl Fn(PeerId) -> bool) -> PeerId {
+    pub fn add(&mut self, endpoint: Option<Endpoint>, is_mentioned: impl Fn(PeerId) -> bool) -> PeerId {
         for id in self.retired.extract_if(.., |&mut id| !is_mentioned(id)) {
             self.all.remove(id.index());
         }
-        PeerId(self.all.insert(Peer { endpoint: Some(endpoint), state: State::Live }) as u32)
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.all.len() == self.retired.len()
+        PeerId(self.all.insert(Peer { endpoint, state: State::Live }) as u32)
     }
 
     #[inline]

@@ -3,9 +3,10 @@
 use slab::Slab;
 
 use super::frame::Frame;
-use super::host::{ANY, Endpoint, Envelope, Event, Host, Request, Status};
+use super::host::{Endpoint, Envelope, Event, Host, Request, Status};
 use super::matching::{Body, Contexts, Key, Message, Receive};
 use super::outbox::Outbox;
+use super::own;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
 use crate::per_peer::PerPeer;
@@ -21,17 +22,10 @@ pub struct Receives {
     transfers: Transfers,
 }
 
-/// Accounts for a receive that has left its queue.
-#[inline(always)]
-fn unpost<T, H: Host>(shared: &mut Shared<T, H>, pattern: Key, request: Request) {
-    shared.stats.posted_depth -= 1;
-    if pattern.source() == ANY {
-        shared.host.claim(request);
-    }
-}
-
-fn acknowledge(outbox: &mut Outbox, message: &Message) {
-    if message.body.needs_answer() {
+fn acknowledge<T, H>(shared: &mut Shared<T, H>, outbox: &mut Outbox, message: &Message) {
+    if let Body::Own { .. } = message.body {
+        outbox.unanswered().matched(shared, PeerId::OWN, message.id).expect("its send waits");
+    } else if message.body.needs_answer() {
         outbox.reply(message.peer, Frame::Matched { id: message.id });
     }
 }
@@ -104,9 +98,6 @@ impl Receives {
             shared.stats.count_posted();
             return None;
         };
-        if pattern.source == ANY {
-            shared.host.claim(receive.request);
-        }
         self.deliver_now(shared, outbox, key, message, receive)
     }
 
@@ -117,9 +108,8 @@ impl Receives {
         Some(queues.take_message(position))
     }
 
-    pub fn cancel<T, H>(&mut self, shared: &mut Shared<T, H>, pattern: Envelope, request: Request) -> bool {
-        let key = self.key(pattern);
-        let is_withdrawn = self.contexts.get(pattern.context).withdraw_receive(key, request);
+    pub fn cancel<T, H>(&mut self, shared: &mut Shared<T, H>, context: u16, request: Request) -> bool {
+        let is_withdrawn = self.contexts.get(context).withdraw_receive(request);
         shared.stats.posted_depth -= u64::from(is_withdrawn);
         is_withdrawn
     }
@@ -128,7 +118,7 @@ impl Receives {
         let (key, queues) = (self.key(pattern), self.contexts.get(pattern.context));
         let position = queues.find_message(key)?;
         let (key, message) = queues.message(position);
-        Some(message.status(key))
+        Some(message.status(*key))
     }
 
     pub fn probe_and_take<T, H>(
@@ -178,28 +168,34 @@ impl Receives {
         mut receive: Receive,
     ) -> Option<Status> {
         let status = message.status(key);
-        if let Body::Offered { is_contiguous, .. } = message.body
-            && status.size.min(receive.buffer.len()) > 0
-        {
-            let transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
-            self.transfers.start(shared, outbox, transfer);
-            return None;
+        match message.body {
+            Body::Offered { size, is_contiguous, address } => {
+                receive.buffer.truncate(size);
+                let fetch = |(from, into)| shared.transport.fetch(message.peer, from, into);
+                if !(receive.buffer.is_empty() || address.zip(receive.buffer.bytes_mut()).is_some_and(fetch))
+                {
+                    let transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
+                    self.transfers.start(shared, outbox, transfer);
+                    return None;
+                }
+                shared.stats.single_copy_bytes += receive.buffer.len() as u64;
+            }
+            Body::Own { .. } => {
+                let (send, data) = outbox.unanswered().unmatched(PeerId::OWN, message.id);
+                own::copy(&mut shared.host, send, data, &mut receive);
+            }
+            Body::Inline { .. } | Body::Heap { .. } => receive.fill(&mut shared.host, message.body.payload()),
         }
-        receive.fill(&mut shared.host, message.body.payload());
-        acknowledge(outbox, message);
+        acknowledge(shared, outbox, message);
         Some(status)
     }
 
     /// Takes the posted receive that an envelope matches.
     #[inline(always)]
-    pub fn take_receive<T, H: Host>(
-        &mut self,
-        shared: &mut Shared<T, H>,
-        envelope: Envelope,
-    ) -> Option<Receive> {
+    pub fn take_receive<T, H>(&mut self, shared: &mut Shared<T, H>, envelope: Envelope) -> Option<Receive> {
         let key = self.key(envelope);
-        let (pattern, receive) = self.contexts.find(envelope.context)?.take_receive(key)?;
-        unpost(shared, pattern, receive.request);
+        let receive = self.contexts.find(envelope.context)?.take_receive(key)?;
+        shared.stats.posted_depth -= 1;
         Some(receive)
     }
 
@@ -229,32 +225,29 @@ impl Receives {
     ) {
         let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
         if queues.is_revoked(key) {
-            return acknowledge(outbox, &message);
+            return acknowledge(shared, outbox, &message);
         }
         self.debts[message.peer] += usize::from(message.body.needs_answer());
         queues.keep(key, message);
         shared.stats.count_unexpected();
     }
 
-    /// The receiver's half of a cancelled send.
-    pub fn cancel_asked<T, H>(
+    /// The receiver's half of a cancelled send. False if the message has been matched.
+    pub fn withdraw<T, H>(
         &mut self,
         shared: &mut Shared<T, H>,
-        outbox: &mut Outbox,
         peer: PeerId,
         envelope: Envelope,
         id: u32,
-    ) {
+    ) -> bool {
         let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
-        let message = queues.find_sent(key, peer, id).map(|position| queues.take_message(position).1);
-        outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled: message.is_some() });
-        if let Some(message) = message {
-            shared.stats.unexpected_depth -= 1;
-            self.debts[peer] -= usize::from(message.body.needs_answer());
-        }
+        let Some(position) = queues.find_sent(key, peer, id) else { return false };
+        shared.stats.unexpected_depth -= 1;
+        self.debts[peer] -= usize::from(queues.take_message(position).1.body.needs_answer());
+        true
     }
 
-    pub fn revoke<T, H: Host>(
+    pub fn revoke<T, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
@@ -264,14 +257,14 @@ impl Receives {
         let queues = self.contexts.get(context);
         queues.revoke(spared_tags);
         let is_doomed = |key: Key| !spared_tags.contains(&key.tag());
-        for (pattern, request) in queues.extract_receives(|pattern, _| is_doomed(pattern)) {
-            unpost(shared, pattern, request);
+        for (_, request) in queues.extract_receives(|pattern, _| is_doomed(pattern)) {
+            shared.stats.posted_depth -= 1;
             shared.events.push_back(Event::Revoked { request });
         }
         for message in queues.extract_messages(is_doomed) {
             shared.stats.unexpected_depth -= 1;
             self.debts[message.peer] -= usize::from(message.body.needs_answer());
-            acknowledge(outbox, &message);
+            acknowledge(shared, outbox, &message);
         }
     }
 
@@ -281,7 +274,7 @@ impl Receives {
             for (pattern, request) in
                 queues.extract_receives(|_, request| shared.host.depends_on(request, endpoint))
             {
-                unpost(shared, pattern, request);
+                shared.stats.posted_depth -= 1;
                 shared.events.push_back(Event::ReceiveFailed { request, source: pattern.source() });
             }
         }

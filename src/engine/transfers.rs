@@ -32,14 +32,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(
-        peer: PeerId,
-        id: u32,
-        mut receive: Receive,
-        status: Status,
-        is_sender_contiguous: bool,
-    ) -> Self {
-        receive.buffer.truncate(status.size);
+    pub fn new(peer: PeerId, id: u32, receive: Receive, status: Status, is_sender_contiguous: bool) -> Self {
         Self { peer, id, receive, status, is_sender_contiguous, granted: 0, region: None }
     }
 

@@ -65,6 +65,12 @@ impl Unanswered {
         self.sends.insert((to, id), Entry { request, rest, step: Step::Unmatched });
     }
 
+    /// The request and the bytes of a send that nothing has been granted for.
+    pub fn unmatched(&self, to: PeerId, id: u32) -> (Request, &SendBuffer) {
+        let send = &self.sends[&(to, id)];
+        (send.request, &send.rest)
+    }
+
     pub fn add_cancel(&mut self, to: PeerId, id: u32, request: Request) {
         self.cancels.insert((to, id), request);
     }

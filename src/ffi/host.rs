@@ -25,8 +25,6 @@ pub struct FerryHost {
     pub pack: unsafe extern "C" fn(request: *mut c_void, into: *mut c_void, len: usize),
     /// Stores exactly the next `len` bytes of a scattered receive.
     pub unpack: unsafe extern "C" fn(request: *mut c_void, from: *const c_void, len: usize),
-    /// A receive from any source has left ferry's queue, and nothing else may match it now.
-    pub claim: unsafe extern "C" fn(request: *mut c_void),
     /// Whether a posted receive should fail now that this process has.
     pub depends_on: unsafe extern "C" fn(request: *mut c_void, endpoint: *mut c_void) -> bool,
     /// Finds the endpoint of a rank in a group, and its peer if it has one. With a null group, `number` is the
@@ -39,8 +37,6 @@ pub struct FerryHost {
     ) -> FerryIdentity,
     /// An endpoint that had no peer has called, and has this one now.
     pub bind: unsafe extern "C" fn(endpoint: *mut c_void, peer: u32),
-    /// Whether a message that came another way is waiting for the host, which a nap would hold up.
-    pub has_mail: extern "C" fn() -> bool,
 }
 
 impl Host for FerryHost {
@@ -52,11 +48,6 @@ impl Host for FerryHost {
     fn unpack(&mut self, request: Request, from: &[u8]) {
         // SAFETY: as in `pack`.
         unsafe { (self.unpack)(pointer(request.0), from.as_ptr().cast(), from.len()) }
-    }
-
-    fn claim(&mut self, request: Request) {
-        // SAFETY: the request is the host's own and has not ended.
-        unsafe { (self.claim)(pointer(request.0)) }
     }
 
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {

@@ -24,6 +24,8 @@ pub struct FerryOptions {
     pub is_spawned: bool,
     /// Among the ranks of this node.
     pub local_rank: u32,
+    /// How many ranks of this node may share memory, this one included.
+    pub node_ranks: u32,
     /// The bits of a tag that matching overlooks.
     pub ignored_tag_bits: i32,
     /// The host's own settings for sockets. The strings may be null.
@@ -83,6 +85,7 @@ pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFla
         group: group.unwrap_or_default(),
         world: World { rank: options.rank, size: options.world_size, is_spawned: options.is_spawned },
         local_rank: options.local_rank as usize,
+        node_ranks: options.node_ranks as usize,
         wishes,
         ignored_tag_bits: options.ignored_tag_bits,
     };
@@ -133,18 +136,26 @@ pub extern "C" fn ferry_await_output() {
 }
 
 /// Starts to connect, as this rank or, with a tag of 0 or more, to the port with that tag. Returns the new
-/// peer, or `FERRY_NO_PEER` if the card is bad.
+/// peer, or `FERRY_NO_PEER` if the card is bad. A neighbour is one of the node's ranks that `FerryOptions` counted.
 ///
 /// # Safety
 /// `card` must be a C string.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferry_connect(endpoint: *mut c_void, card: *const c_char, port_tag: i32) -> u32 {
+pub unsafe extern "C" fn ferry_connect(
+    endpoint: *mut c_void,
+    card: *const c_char,
+    port_tag: i32,
+    is_neighbour: bool,
+) -> u32 {
     // SAFETY: the caller's promise.
     let card = unsafe { text(card) }.unwrap_or_default();
     let peer = RUNTIME.with(|it| {
         let card =
             card.parse::<Card>().inspect_err(|error| _ = state::set_message(&error.to_string())).ok()?;
-        Some(it.connect(Endpoint(endpoint.expose_provenance()), card, port_tag.try_into().ok()).0)
+        Some(
+            it.connect(Endpoint(endpoint.expose_provenance()), card, port_tag.try_into().ok(), is_neighbour)
+                .0,
+        )
     });
     peer.flatten().unwrap_or(FERRY_NO_PEER)
 }

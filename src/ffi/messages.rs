@@ -243,8 +243,8 @@ pub unsafe extern "C" fn ferry_receive(
 
 /// True if the receive had not been matched. It then gets no event.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_cancel_receive(pattern: FerryEnvelope, owner: *mut c_void) -> bool {
-    RUNTIME.with(|it| it.engine().cancel_receive(pattern.into(), request(owner))) == Some(true)
+pub extern "C" fn ferry_cancel_receive(context: u16, owner: *mut c_void) -> bool {
+    RUNTIME.with(|it| it.engine().cancel_receive(context, request(owner))) == Some(true)
 }
 
 /// Shows each posted receive to a function, which may not call ferry.

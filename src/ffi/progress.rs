@@ -65,27 +65,19 @@ pub enum FerryWait {
     HostYields,
 }
 
-/// Starts a round of progress, and takes its first event. The host may leave out its next `skips` blocking polls.
+/// Starts a round of progress, and takes its first event.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_poll(
-    wait: FerryWait,
-    event: &mut MaybeUninit<FerryEvent>,
-    skips: &mut u32,
-) -> FerryEventKind {
+pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
     let wait = match wait {
         FerryWait::Busy => Wait::Busy,
         FerryWait::MayYield => Wait::MayYield,
         FerryWait::MayNap => Wait::MayNap,
         FerryWait::HostYields => Wait::HostYields,
     };
-    let polled = RUNTIME.with(|it| {
-        let round = it.poll(wait, |host| (host.has_mail)());
-        *skips = it.polls_to_skip(wait);
-        match round {
-            Round::HasEvent => take_event(it, event),
-            Round::Empty => FerryEventKind::None,
-            Round::Yield => FerryEventKind::Yield,
-        }
+    let polled = RUNTIME.with(|it| match it.poll(wait) {
+        Round::HasEvent => take_event(it, event),
+        Round::Empty => FerryEventKind::None,
+        Round::Yield => FerryEventKind::Yield,
     });
     polled.unwrap_or(FerryEventKind::Stopped)
 }

@@ -7,6 +7,9 @@ use crate::memory::Buffer;
 
 /// A source or tag that matches any.
 pub const FERRY_ANY: i32 = -1;
+/// The peer that stands for this process itself.
+pub const FERRY_SELF: u32 = 0;
+const _: () = assert!(FERRY_SELF == crate::transport::PeerId::OWN.0);
 /// Stands where a peer's id would, for a process that has not been contacted.
 pub const FERRY_NO_PEER: u32 = 0xffff_ffff;
 

@@ -1,13 +1,14 @@
-//! Anonymous memory straight from the kernel, on huge pages if asked.
+//! Memory straight from the kernel: private, on huge pages if asked, or shared with other processes.
 
 use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub fn page_size() -> usize {
@@ -68,10 +69,30 @@ impl Mapping {
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let start = unsafe { mmap_anonymous(None, length, protection, MapFlags::MAP_PRIVATE | flags) }?;
-        let mapping = Self { start: start.cast(), len, is_huge: flags.contains(MapFlags::MAP_HUGETLB) };
-        // SAFETY: the range is the new mapping. A forked child has no use for it, and must not share its pages.
-        unsafe { madvise(start, len, MmapAdvise::MADV_DONTFORK) }?;
-        Ok(mapping)
+        Self { start: start.cast(), len, is_huge: flags.contains(MapFlags::MAP_HUGETLB) }.kept_from_children()
+    }
+
+    /// Maps a file that cannot shrink. Its other users must keep off the bytes that are borrowed here.
+    pub fn shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let length = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mmap(None, length, protection, MapFlags::MAP_SHARED, file, 0) }?;
+        Self { start: start.cast(), len, is_huge: false }.kept_from_children()
+    }
+
+    fn kept_from_children(self) -> io::Result<Self> {
+        // SAFETY: the range is this mapping. A forked child has no use for it, and must not share its pages.
+        unsafe { madvise(self.start.cast(), self.len, MmapAdvise::MADV_DONTFORK) }?;
+        Ok(self)
+    }
+
+    /// The aligned word that holds this byte.
+    #[inline(always)]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.len);
+        // SAFETY: the word is aligned, and within the mapping's pages. `bytes_mut` cannot overlap this borrow.
+        unsafe { self.start.add(offset & !7).cast().as_ref() }
     }
 
     pub fn huge_bytes(&self) -> usize {

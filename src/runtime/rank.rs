@@ -21,6 +21,8 @@ pub struct Launch {
     pub world: World,
     /// Among the ranks of this node.
     pub local_rank: usize,
+    /// How many of those may share memory, this one included.
+    pub node_ranks: usize,
     pub wishes: Wishes,
     /// The bits of a tag that matching overlooks.
     pub ignored_tag_bits: i32,
@@ -51,14 +53,14 @@ impl<H: Host + Send> Runtime<H> {
         config: Config,
         launch: Launch,
     ) -> Result<(Card, Settings), Box<dyn Error>> {
-        let Launch { group, world, local_rank, wishes, ignored_tag_bits } = launch;
+        let Launch { group, world, local_rank, node_ranks, wishes, ignored_tag_bits } = launch;
         let settings = config.settings()?;
         report::start_logging(&settings.log, world.rank);
         launcher::warning(world, |name| std::env::var(name).ok()).inspect(|text| log::warn!("{text}"));
         let mut notices = Notices::new(&group);
         config.warnings.into_iter().for_each(|warning| notices.add_early(warning));
         let opened = sparing_standard_streams(|| {
-            Network::open(&settings, &wishes, &Placement::here(local_rank), notices)
+            Network::open(&settings, &wishes, &Placement::here(local_rank), node_ranks, notices)
         });
         // A host may cut a long error short, so the log gets it whole.
         let network = opened.inspect_err(|error| log::error!("{error}"))?;
@@ -105,20 +107,26 @@ impl<H: Host + Send> Runtime<H> {
     }
 
     /// Starts to connect, as this rank or to the port with this tag.
-    pub fn connect(&mut self, endpoint: Endpoint, card: Card, port_tag: Option<u32>) -> PeerId {
+    pub fn connect(
+        &mut self,
+        endpoint: Endpoint,
+        mut card: Card,
+        port_tag: Option<u32>,
+        is_neighbour: bool,
+    ) -> PeerId {
+        card.local_socket.take_if(|_| !is_neighbour);
         let as_rank = || Caller::Rank { group: self.group.clone(), rank: self.rank };
         let caller = port_tag.map_or_else(as_rank, |tag| Caller::Port { tag });
         self.engine.connect(endpoint, card, caller)
     }
 
-    /// Starts a round of progress, and rests if it has long found nothing. `has_mail` says whether a message that
-    /// came another way is waiting for the host, which a nap would hold up.
+    /// Starts a round of progress, and rests if it has long found nothing.
     #[inline(always)]
-    pub fn poll(&mut self, wait: Wait, has_mail: impl FnOnce(&mut H) -> bool) -> Round {
+    pub fn poll(&mut self, wait: Wait) -> Round {
         let look = self.waiting.look(self.engine.transport().socket_traffic());
         self.engine.poll(look);
         let round = if self.has_event() { Round::HasEvent } else { Round::Empty };
-        if self.waiting.should_rest(self.engine.was_busy(), wait) { self.rest(wait, has_mail) } else { round }
+        if self.waiting.should_rest(self.engine.was_busy(), wait) { self.rest(wait) } else { round }
     }
 
     /// The fast path of a blocking receive: see [`Engine::receive_next`].
@@ -143,21 +151,12 @@ impl<H: Host + Send> Runtime<H> {
     }
 
     #[inline(never)]
-    fn rest(&mut self, wait: Wait, has_mail: impl FnOnce(&mut H) -> bool) -> Round {
+    fn rest(&mut self, wait: Wait) -> Round {
         // A rank that waits is hardly ever outside ferry.
         if counters::are_wanted() {
             self.publish_counters();
         }
-        self.waiting.rest(wait, |length| {
-            if !has_mail(self.engine.host()) {
-                self.engine.transport().nap(length);
-            }
-        })
-    }
-
-    #[inline]
-    pub fn polls_to_skip(&self, wait: Wait) -> u32 {
-        Waiting::polls_to_skip(self.engine.has_peers(), wait)
+        self.waiting.rest(wait, |length| self.engine.transport().nap(length))
     }
 
     pub fn publish_counters(&self) {

@@ -3,10 +3,6 @@
 use super::crowding::{Idle, Rest};
 use crate::transport::{Look, SocketTraffic};
 
-/// Until a rank has a peer it only listens, and the host's own traffic should not pay for that at every spin.
-const SKIPS_WHILE_BUSY: u32 = 1024;
-const SKIPS_WHILE_WAITING: u32 = 32;
-
 /// How often a blocking receive may look at its sender alone: enough for a round trip, on a socket or a card.
 const LOOKS_AT_SENDER: u32 = 128;
 /// One blocking receive in this many takes a whole round, which is when the host makes its own progress.
@@ -105,15 +101,5 @@ impl Waiting {
             }
         }
         Round::Empty
-    }
-
-    /// How many of its next blocking polls the host may leave out.
-    #[inline]
-    pub fn polls_to_skip(has_peers: bool, wait: Wait) -> u32 {
-        match (has_peers, wait) {
-            (true, _) => 0,
-            (false, Wait::Busy) => SKIPS_WHILE_BUSY,
-            (false, _) => SKIPS_WHILE_WAITING,
-        }
     }
 }

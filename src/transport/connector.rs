@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use socket2::Domain;
 
 use super::handshake::{self, Action, Dialogue, FINALIZED, Hello};
 use super::tcp::health::{Health, Liveness};
@@ -63,6 +64,13 @@ pub struct Opened {
     pub narrowed_to: Option<u32>,
     /// Who is at the other end, for a notice.
     pub whom: String,
+}
+
+/// Where a call that has been admitted came from.
+pub enum Admitted {
+    Network,
+    /// Its handshake is left to the caller of [`Connector::answer`].
+    Neighbour(WatchedSocket),
 }
 
 struct Attempt {
@@ -153,8 +161,14 @@ impl Connector {
         }
     }
 
-    /// `has_connection` is whether the peer that the engine names has an open one already.
-    pub fn answer(&mut self, call: CallId, answer: Answer, has_connection: bool, means: &mut Means<'_>) {
+    /// `has_connection` is whether the peer that the engine names has one already, or will have one elsewhere.
+    pub fn answer(
+        &mut self,
+        call: CallId,
+        answer: Answer,
+        has_connection: bool,
+        means: &mut Means<'_>,
+    ) -> Option<Admitted> {
         let refusal = match answer {
             Answer::Admit(peer) if !has_connection && self.gives_way(peer) => {
                 return self.admit(call, peer, means);
@@ -162,15 +176,16 @@ impl Connector {
             // The call that loses waits here until its owner hangs up.
             Answer::Admit(_) => {
                 self.listener.postpone(call, None, means.now);
-                return;
+                return None;
             }
             Answer::Later if self.listener.postpone(call, Some(means.now + self.timeout), means.now) => {
-                return;
+                return None;
             }
             Answer::Later => "it does not know this process group",
             Answer::Refuse => FINALIZED,
         };
         self.listener.refuse(call, Some(refusal.into()), means.signals);
+        None
     }
 
     fn gives_way(&self, peer: PeerId) -> bool {
@@ -179,7 +194,7 @@ impl Connector {
         self.attempts.get(&peer).is_none_or(|attempt| is_weaker(attempt))
     }
 
-    fn admit(&mut self, call: CallId, peer: PeerId, means: &mut Means<'_>) {
+    fn admit(&mut self, call: CallId, peer: PeerId, means: &mut Means<'_>) -> Option<Admitted> {
         self.release(peer);
         if let Err(error) = self.listener.restore_spare() {
             self.listener.refuse(
@@ -187,10 +202,14 @@ impl Connector {
                 Some(format!("it cannot accept a connection: {error}")),
                 means.signals,
             );
-            return means.fail(peer, format!("cannot accept its connection: {error}"));
+            means.fail(peer, format!("cannot accept its connection: {error}"));
+            return None;
         }
         means.release_queue_pair(peer);
         let (socket, Hello { caller, verbs }) = self.listener.admit(call);
+        if socket.domain().is_ok_and(|domain| domain == Domain::UNIX) {
+            return Some(Admitted::Neighbour(socket));
+        }
         let welcome = verbs.and_then(|theirs| means.rail()?.accept(peer, &theirs));
         let (dialogue, actions) = Dialogue::answer(welcome, self.requires_verbs);
         let whom = match caller {
@@ -203,6 +222,7 @@ impl Connector {
             actions,
             means,
         );
+        Some(Admitted::Network)
     }
 
     fn begin(&mut self, peer: PeerId, mut attempt: Attempt, actions: Vec<Action>, means: &mut Means<'_>) {
@@ -233,6 +253,10 @@ impl Connector {
     }
 
     pub fn probed(&mut self, peer: PeerId, outcome: Result<(), Setback>, means: &mut Means<'_>) {
+        // A probe that is lost because its peer has died says nothing about the path.
+        if outcome.is_err() {
+            self.advance(peer, means);
+        }
         self.tell(peer, means, |dialogue, _| dialogue.probed(outcome));
     }
 

@@ -2,12 +2,16 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
+
 use super::clock::{self, Clock};
-use super::connector::{Connector, Means, Opened};
+use super::connector::{Admitted, Connector, Means, Opened};
 use super::link::{Links, Write};
+use super::node::{Neighbours, Outcome};
 use super::tcp::address::{self, ListenError, Plan, Wishes};
 use super::tcp::health::{Health, kernel_retries};
 use super::tcp::interfaces::interfaces;
@@ -36,6 +40,7 @@ enum Carrier {
     None,
     Tcp,
     Link,
+    Mailbox,
 }
 
 /// What only a thorough poll would find.
@@ -54,6 +59,10 @@ pub struct Network {
     carriers: PerPeer<Carrier>,
     /// Or why there is none.
     rail: Result<Box<Rail>, String>,
+    /// Unless this rank shares no memory.
+    neighbours: Option<Box<Neighbours>>,
+    /// What was last read from.
+    inbox: Carrier,
     streams: Streams,
     sentinels: Sentinels,
     connector: Connector,
@@ -64,6 +73,9 @@ pub struct Network {
     next_health_check: Duration,
     tcp_eager_limit: usize,
     verbs_eager_limit: usize,
+    shm_eager_limit: usize,
+    /// Neighbours that are being called over the network, and why.
+    strays: FxHashMap<PeerId, io::Error>,
     /// Only the counters of connections are set.
     stats: Stats,
     notices: Notices,
@@ -110,6 +122,11 @@ fn links(rail: &mut Result<Box<Rail>, String>) -> &mut Links<ReliableWire> {
     rail.links_mut()
 }
 
+#[inline(always)]
+fn neighbours(neighbours: &mut Option<Box<Neighbours>>) -> &mut Neighbours {
+    neighbours.as_mut().expect("a mailbox needs shared memory")
+}
+
 fn heed_sentinel(rail: &mut Result<Box<Rail>, String>, peer: PeerId, fall: Fall, signals: &mut Signals) {
     let Ok(rail) = rail else { unreachable!("a sentinel needs a rail") };
     match fall {
@@ -128,6 +145,7 @@ impl Network {
         settings: &Settings,
         wishes: &Wishes,
         placement: &Placement,
+        node_ranks: usize,
         mut notices: Notices,
     ) -> Result<Self, OpenError> {
         let poller = Poller::new().map_err(failed("create an epoll set"))?;
@@ -149,7 +167,16 @@ impl Network {
         let plan = Plan::new(wishes, &settings.interfaces, &interfaces, address::resolve)?;
         let (socket, port) = plan.listen(&wishes.ports)?;
         let secret = Secret::draw().map_err(failed("draw a secret"))?;
-        let listener = Listener::new(socket, secret, &poller).map_err(failed("watch the listener"))?;
+        let shared = (node_ranks > 1 && settings.shared_memory)
+            .then(|| Neighbours::new(node_ranks, settings, &poller));
+        let shared = shared.transpose().unwrap_or_else(|error| {
+            notices.add_early(format!("using the network within a node, for want of shared memory: {error}"));
+            None
+        });
+        let (neighbours, local) = shared.map(|(it, socket, name)| (Box::new(it), (socket, name))).unzip();
+        let (local_listener, local_socket) = local.unzip();
+        let sockets = [socket].into_iter().chain(local_listener);
+        let listener = Listener::new(sockets, secret, &poller).map_err(failed("watch the listener"))?;
         let mut card = Card {
             secret,
             host: address::host_id(),
@@ -157,6 +184,7 @@ impl Network {
             addresses: plan.addresses,
             listens_everywhere: plan.bind.is_none(),
             has_verbs: rail.is_ok(),
+            local_socket,
             notices: notices.seal(),
         };
         card.shorten();
@@ -164,6 +192,8 @@ impl Network {
         Ok(Self {
             carriers: PerPeer::default(),
             rail,
+            neighbours,
+            inbox: Carrier::Tcp,
             streams,
             sentinels: Sentinels::new(health),
             connector: Connector::new(listener, card, routes, &poller, health, settings),
@@ -174,6 +204,8 @@ impl Network {
             next_health_check: Duration::ZERO,
             tcp_eager_limit: settings.tcp_eager_limit,
             verbs_eager_limit: settings.verbs_eager_limit,
+            shm_eager_limit: settings.shm_eager_limit,
+            strays: FxHashMap::default(),
             stats: Stats::default(),
             notices,
         })
@@ -200,6 +232,7 @@ impl Network {
     pub fn socket_traffic(&self) -> SocketTraffic {
         match (self.stats.tcp_connections, self.streams.has_hot_socket()) {
             _ if self.streams.awaits_room() || self.connector.is_busy() => SocketTraffic::Expected,
+            _ if self.neighbours.as_ref().is_some_and(|it| it.is_calling()) => SocketTraffic::Expected,
             (0, _) => SocketTraffic::None,
             (1, true) => SocketTraffic::HotAlone,
             (_, true) => SocketTraffic::BesideHot,
@@ -207,9 +240,11 @@ impl Network {
         }
     }
 
-    /// Sleeps for this long at most, and less if a socket has news.
-    pub fn nap(&self, length: Duration) {
-        self.poller.wait(self.streams.hot_socket(), length);
+    /// Sleeps for this long at most, and less if a socket or a neighbour has news.
+    pub fn nap(&mut self, length: Duration) {
+        if self.neighbours.as_mut().is_none_or(|it| it.mailboxes_mut().prepare_to_sleep()) {
+            self.poller.wait(self.streams.hot_socket(), length);
+        }
     }
 
     /// Ends every connection for good, and leaves the inbox where it is. Nothing else may be called afterwards.
@@ -217,6 +252,7 @@ impl Network {
         if let Ok(rail) = &mut self.rail {
             rail.links_mut().halt();
         }
+        self.neighbours.iter_mut().for_each(|it| it.close_all());
         self.streams.close_all();
         self.sentinels.close_all();
         self.connector.close_all();
@@ -228,17 +264,41 @@ impl Network {
     }
 
     /// Takes a step of the connector's, and gives a carrier to each connection that it opens.
-    fn connecting(&mut self, step: impl FnOnce(&mut Connector, &mut Means<'_>)) {
+    fn connecting<R>(&mut self, step: impl FnOnce(&mut Connector, &mut Means<'_>) -> R) -> R {
         let rail = self.rail.as_deref_mut().map_err(|why| why.as_str());
-        step(&mut self.connector, &mut Means { rail, signals: &mut self.signals, now: clock::coarse() });
+        let result =
+            step(&mut self.connector, &mut Means { rail, signals: &mut self.signals, now: clock::coarse() });
         while let Some(opened) = self.connector.next_opened() {
             self.carry(opened);
+        }
+        result
+    }
+
+    fn advance_local_call(&mut self, peer: PeerId) {
+        match neighbours(&mut self.neighbours).advance(peer) {
+            None => {}
+            Some(Outcome::Open) => {
+                log::debug!("connected to a neighbour through shared memory");
+                self.carriers.set(peer, Carrier::Mailbox);
+                self.signals.push_back(Signal::Opened(peer));
+            }
+            Some(Outcome::Failed(cause)) => self.signals.push_back(Signal::Lost(peer, cause)),
+            // Most likely it has gone, which that call will find out.
+            Some(Outcome::TryNetwork(dial, why)) => {
+                self.strays.insert(peer, why);
+                self.connecting(|connector, means| connector.dial(peer, dial.0, dial.1, means));
+            }
         }
     }
 
     fn carry(&mut self, Opened { peer, socket, verbs, narrowed_to, whom }: Opened) {
         log::debug!("connected to {whom} over {}", if verbs.is_ok() { "verbs" } else { "TCP" });
         self.signals.push_back(Signal::Opened(peer));
+        if let Some(why) = self.strays.remove(&peer) {
+            self.notices.once("stray", || {
+                format!("using the network instead of shared memory to reach {whom}: {why}")
+            });
+        }
         let Err(why) = verbs else {
             self.carriers.set(peer, Carrier::Link);
             self.stats.verbs_connections += 1;
@@ -272,9 +332,19 @@ impl Network {
                 (Source::Device, ..) => {
                     if let Ok(rail) = &mut self.rail {
                         rail.handle_alarms(&mut self.signals);
+                        // That of a device which has been removed stays readable, and would end every nap.
+                        if rail.has_failed()
+                            && let Ok(alarms) = rail.alarms()
+                        {
+                            self.poller.remove(alarms);
+                        }
                     }
                 }
                 (Source::Peer(peer), is_readable, is_writable) => match self.carrier(peer) {
+                    Carrier::Mailbox => neighbours(&mut self.neighbours).read_socket(peer, &mut self.signals),
+                    Carrier::None if self.neighbours.as_ref().is_some_and(|it| it.has_call(peer)) => {
+                        self.advance_local_call(peer)
+                    }
                     Carrier::None => self.connecting(|connector, means| connector.advance(peer, means)),
                     Carrier::Tcp => self.streams.wake(peer, is_readable, is_writable, &mut self.signals),
                     Carrier::Link => {
@@ -299,6 +369,10 @@ impl Network {
     #[cold]
     fn tick(&mut self, now: Duration) {
         self.connecting(Connector::tick);
+        if let Some(neighbours) = &mut self.neighbours {
+            neighbours.mailboxes_mut().tick();
+            neighbours.calls_to_retry().into_iter().for_each(|peer| self.advance_local_call(peer));
+        }
         if let Ok(rail) = &mut self.rail {
             rail.tick(now, &mut self.signals);
         }
@@ -316,12 +390,34 @@ impl Network {
 
 impl Transport for Network {
     fn dial(&mut self, peer: PeerId, card: Card, caller: Caller) {
+        if let Some(neighbours) = self.neighbours.as_mut().filter(|_| card.local_socket.is_some()) {
+            if card.host == self.connector.card().host {
+                neighbours.dial(peer, card, caller);
+                return self.advance_local_call(peer);
+            }
+            self.strays
+                .insert(peer, io::Error::other("it has another kernel, network namespace or host name"));
+        }
         self.connecting(|connector, means| connector.dial(peer, card, caller, means));
     }
 
     fn answer(&mut self, call: CallId, answer: Answer) {
-        let has_connection = matches!(answer, Answer::Admit(peer) if self.carrier(peer) != Carrier::None);
-        self.connecting(|connector, means| connector.answer(call, answer, has_connection, means));
+        let is_taken = |peer| {
+            self.carrier(peer) != Carrier::None
+                || self.neighbours.as_ref().is_some_and(|it| !it.gives_way(peer, self.card()))
+        };
+        let has_connection = matches!(answer, Answer::Admit(peer) if is_taken(peer));
+        let admitted =
+            self.connecting(|connector, means| connector.answer(call, answer, has_connection, means));
+        if let (Some(admitted), Answer::Admit(peer), Some(neighbours)) =
+            (admitted, answer, &mut self.neighbours)
+        {
+            neighbours.release(peer);
+            if let Admitted::Neighbour(socket) = admitted {
+                neighbours.admit(peer, socket);
+                self.advance_local_call(peer);
+            }
+        }
     }
 
     fn release(&mut self, peer: PeerId) {
@@ -329,7 +425,10 @@ impl Transport for Network {
             Carrier::None => self.connector.release(peer),
             Carrier::Tcp => self.stats.tcp_connections -= 1,
             Carrier::Link => self.stats.verbs_connections -= 1,
+            Carrier::Mailbox => {}
         }
+        self.strays.remove(&peer);
+        self.neighbours.iter_mut().for_each(|it| it.release(peer));
         if let Ok(rail) = &mut self.rail {
             rail.release(peer);
         }
@@ -340,6 +439,9 @@ impl Transport for Network {
 
     #[inline(always)]
     fn poll(&mut self, look: Look) {
+        if let Some(neighbours) = &mut self.neighbours {
+            neighbours.mailboxes_mut().poll(&mut self.signals);
+        }
         if let Ok(rail) = &mut self.rail {
             rail.links_mut().poll(&mut self.signals);
             if self.connector.is_busy() {
@@ -367,42 +469,53 @@ impl Transport for Network {
 
     #[inline(always)]
     fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize) -> usize {
-        if self.carrier(peer) == Carrier::Link {
-            links(&mut self.rail).read(peer, &mut self.signals);
-            return 0;
+        self.inbox = self.carrier(peer);
+        match self.inbox {
+            Carrier::Link => links(&mut self.rail).read(peer, &mut self.signals),
+            Carrier::Mailbox => {
+                neighbours(&mut self.neighbours).mailboxes_mut().read(peer, &mut self.signals)
+            }
+            _ => return self.streams.read(peer, direct, expected, &mut self.signals),
         }
-        self.streams.read(peer, direct, expected, &mut self.signals)
+        0
     }
 
     #[inline(always)]
     fn inbox(&self) -> &[u8] {
-        match &self.rail {
-            Ok(rail) if self.streams.is_inbox_empty() => rail.links().inbox(),
+        match (self.inbox, &self.rail, &self.neighbours) {
+            (Carrier::Link, Ok(rail), _) => rail.links().inbox(),
+            (Carrier::Mailbox, _, Some(neighbours)) => neighbours.mailboxes().inbox(),
             _ => self.streams.inbox(),
         }
     }
 
     #[inline(always)]
     fn clear_inbox(&mut self) {
-        self.streams.clear_inbox();
-        if let Ok(rail) = &mut self.rail {
-            rail.links_mut().clear_inbox();
+        match self.inbox {
+            Carrier::Link => links(&mut self.rail).clear_inbox(),
+            Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().clear_inbox(),
+            _ => self.streams.clear_inbox(),
         }
     }
 
     #[inline]
-    fn eager_limit(&self, peer: PeerId) -> Option<usize> {
-        match self.carrier(peer) {
-            Carrier::None => None,
-            Carrier::Tcp => Some(self.tcp_eager_limit),
-            Carrier::Link => Some(self.verbs_eager_limit),
-        }
+    fn terms(&self, peer: PeerId) -> Option<Terms> {
+        let (eager_limit, is_shared_memory) = match self.carrier(peer) {
+            Carrier::None => return None,
+            Carrier::Tcp => (self.tcp_eager_limit, false),
+            Carrier::Link => (self.verbs_eager_limit, false),
+            Carrier::Mailbox => (self.shm_eager_limit, true),
+        };
+        Some(Terms { eager_limit, is_shared_memory })
     }
 
     #[inline(always)]
     fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
         match self.carrier(peer) {
             Carrier::Link => links(&mut self.rail).send_short(peer, header, body, &mut self.signals),
+            Carrier::Mailbox => {
+                neighbours(&mut self.neighbours).mailboxes_mut().send_short(peer, header, body)
+            }
             _ => self.streams.send_short(peer, header, body, &mut self.signals),
         }
     }
@@ -411,6 +524,7 @@ impl Transport for Network {
     fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
         match self.carrier(peer) {
             Carrier::Link => links(&mut self.rail).append(peer, least, most, &mut self.signals),
+            Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().append(peer, least, most),
             _ => self.streams.append(peer, least, most, &mut self.signals),
         }
     }
@@ -427,14 +541,16 @@ impl Transport for Network {
     fn flush(&mut self, peer: PeerId) -> bool {
         match self.carrier(peer) {
             Carrier::Link => links(&mut self.rail).flush(peer, &mut self.signals),
+            Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().flush(peer),
             _ => self.streams.flush(peer, &mut self.signals),
         }
     }
 
     fn output(&self, peer: PeerId) -> Range<u64> {
-        match (self.carrier(peer), &self.rail) {
-            (Carrier::Tcp, _) => self.streams.output(peer),
-            (Carrier::Link, Ok(rail)) => rail.links().output(peer),
+        match (self.carrier(peer), &self.rail, &self.neighbours) {
+            (Carrier::Tcp, ..) => self.streams.output(peer),
+            (Carrier::Link, Ok(rail), _) => rail.links().output(peer),
+            (Carrier::Mailbox, _, Some(neighbours)) => neighbours.mailboxes().output(peer),
             _ => 0..u64::MAX,
         }
     }
@@ -454,6 +570,7 @@ impl Transport for Network {
     fn add_stats(&self, stats: &mut Stats) {
         stats.add(&self.stats);
         self.streams.add_stats(stats);
+        self.neighbours.iter().for_each(|it| it.mailboxes().add_stats(stats));
         if let Ok(rail) = &self.rail {
             rail.add_stats(stats);
         }
@@ -461,6 +578,10 @@ impl Transport for Network {
 }
 
 impl RemoteMemory for Network {
+    fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
+        self.neighbours.as_mut().is_some_and(|it| it.fetch(peer, from, into))
+    }
+
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
         let is_linked = self.carrier(peer) == Carrier::Link;
         self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().expose(buffer, &mut self.notices)

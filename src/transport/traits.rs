@@ -1,6 +1,7 @@
 //! What the engine asks of a transport.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -119,6 +120,15 @@ pub enum Short {
     Refused,
 }
 
+/// What an open connection is best at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The largest message worth sending unasked.
+    pub eager_limit: usize,
+    /// Then it has no packets to fill, and its peer may be able to [`RemoteMemory::fetch`].
+    pub is_shared_memory: bool,
+}
+
 /// One reliable, ordered byte stream to each peer.
 ///
 /// No call blocks. A full queue is ordinary: the call does less, and the engine asks again after a poll.
@@ -141,8 +151,8 @@ pub trait Transport: RemoteMemory {
     fn inbox(&self) -> &[u8];
     fn clear_inbox(&mut self);
 
-    /// The largest message worth sending unasked. `None` until the connection is open.
-    fn eager_limit(&self, peer: PeerId) -> Option<usize>;
+    /// `None` until the connection is open.
+    fn terms(&self, peer: PeerId) -> Option<Terms>;
     /// Does in one step what an append and a flush would, where that is quicker.
     fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short;
     /// Lengthens the stream by `least` to `most` bytes, which the caller fills in at once. `least` is from 1 to
@@ -164,8 +174,10 @@ pub trait Transport: RemoteMemory {
     fn add_stats(&self, stats: &mut Stats);
 }
 
-/// Writes straight between the buffers of two processes. Where no region can be had, the bytes are streamed.
+/// Copies straight between the buffers of two processes. Where that cannot be done, the bytes are streamed.
 pub trait RemoteMemory {
+    /// Fills a buffer from an address in a peer's memory, at once. If this fails, the buffer may hold anything.
+    fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool;
     /// Opens the front of a buffer to a peer's writes.
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region>;
     /// Makes all of `data` ready for [`Self::write_remote`].

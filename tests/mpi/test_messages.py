@@ -6,6 +6,7 @@ from pytest import mark, param
 SMALLEST = {
     "TCP_EAGER_LIMIT": 0,
     "VERBS_EAGER_LIMIT": 0,
+    "SHM_EAGER_LIMIT": 0,
     "REQUESTS": 1,
     "SEND_BUFFERS": 1,
     "RECEIVE_BUFFERS": 1,
@@ -80,7 +81,6 @@ def test_cancel(mpi, settings):
 @mark.portable
 @mark.tcp
 def test_cancel_through_shared_memory(mpi):
-    """ferry holds a wildcard receive too, and must let go of it."""
     block = {"MPIR_CVAR_CLIQUES_BY_BLOCK": 1}
     mpi.run("programs/cancel", "unmatched_receives,matched_receives", ranks=4, cliques=2, env=block)
 
@@ -99,7 +99,7 @@ def test_communicators(mpi, cliques, settings):
         "same_envelope_on_many_communicators,freed_while_in_use,error_flag_in_a_collective_tag"
     )
     if mpi.transport != "mpich":
-        scenarios += ",revoked" if cliques else ",revoked,revoked_with_a_message_waiting"
+        scenarios += ",revoked,revoked_with_a_message_waiting"
     # A flat tree would give no rank an error to pass on.
     binomial = {"MPIR_CVAR_BCAST_INTRA_ALGORITHM": "binomial"}
     mpi.run("programs/communicators", scenarios, ranks=4, cliques=cliques, settings=settings, env=binomial)

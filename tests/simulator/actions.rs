@@ -1,11 +1,14 @@
 //! What a rank's program can do, and what can befall it. Each is done to the engine and to the model alike.
 
+use ferry::engine::frame::Frame;
 use ferry::engine::{ANY, Endpoint, Envelope, Receive, Request, Urgency};
 use ferry::memory::ReceiveBuffer;
+use ferry::transport::PeerId;
 
 use crate::model::{Fate, IGNORED_TAG_BIT, Message, SPARED_TAGS};
 use crate::plan::pick;
 use crate::program::{BLANK, Purpose, reach};
+use crate::stream::Mark;
 use crate::world::World;
 
 pub const CONTEXTS: [u16; 2] = [0, 12];
@@ -16,12 +19,14 @@ pub type Action = fn(&mut World, usize) -> Option<()>;
 
 /// Each with its weight. All may happen between two events of a round.
 pub const USUAL: [(Action, usize); 2] = [(World::send_some, 10), (World::post_any, 16)];
-pub const OPTIONAL: [(Action, usize); 11] = [
+pub const OPTIONAL: [(Action, usize); 13] = [
     (World::receive_in_step, 6),
     (World::probe, 4),
     (World::receive_probed, 2),
     (World::cancel_receive, 2),
     (World::cancel_send, 4),
+    (World::send_to_self, 4),
+    (World::cancel_send_to_self, 2),
     (World::send_packet, 4),
     (World::say_goodbye, 3),
     (World::revoke, 1),
@@ -59,7 +64,7 @@ impl World {
     }
 
     fn pattern(&mut self, rank: usize) -> Option<Envelope> {
-        let source = self.other_than(rank);
+        let source = if self.rng.u8(..10) == 0 { rank } else { self.other_than(rank) };
         let exact = self.envelope(source);
         let [source, tag] = [exact.source, exact.tag].map(|it| pick(&mut self.rng, &[it, it, ANY]));
         Some(Envelope { source, tag, ..exact }).filter(|&it| !self.model.ranks[rank].is_revoked(it))
@@ -76,6 +81,11 @@ impl World {
         Some(())
     }
 
+    fn send_to_self(&mut self, rank: usize) -> Option<()> {
+        self.send(rank, rank, false);
+        Some(())
+    }
+
     fn send(&mut self, rank: usize, to: usize, is_plain: bool) {
         let (mut envelope, mut payload, urgency) = (self.envelope(rank), self.bytes(), self.urgency());
         envelope.tag |= pick(&mut self.rng, &[0, 0, IGNORED_TAG_BIT]);
@@ -83,14 +93,20 @@ impl World {
         payload.truncate(if is_plain { 4 } else { usize::MAX });
 
         let engine = &mut self.ranks[rank];
-        let (peer, purpose) =
-            (reach(engine, to), Purpose::Send { message: self.model.messages.len(), is_sync });
+        let peer = if to == rank { PeerId::OWN } else { reach(engine, to) };
+        let purpose = Purpose::Send { message: self.model.messages.len(), is_sync };
         let (request, data) = engine.host().lend(purpose, payload.clone(), !is_scattered);
         let may_copy = !is_sync && !is_scattered;
         let copied = may_copy.then(|| engine.try_send(peer, envelope, &payload, urgency)).flatten();
         let id = copied.map_or_else(|| engine.send(peer, envelope, data, request, is_sync), |it| it.id);
         engine.host().links[to].cancellable.push(request);
+        let frame = Frame::Eager { envelope, id, size: payload.len(), is_sync };
         self.model.send(Message { envelope, to, payload, id, fate: Fate::Underway });
+        if to == rank {
+            [Mark::Begun(frame), Mark::Whole]
+                .into_iter()
+                .for_each(|mark| self.model.observe(rank, rank, mark));
+        }
         if let Some(copied) = copied {
             self.tally.note(if copied.is_held { "held send" } else { "copied send" });
             if copied.is_held {
@@ -117,6 +133,18 @@ impl World {
         }
         let Message { envelope, id, .. } = self.model.messages[message];
         self.ranks[rank].cancel_send(peer, envelope, id, request);
+        Some(())
+    }
+
+    fn cancel_send_to_self(&mut self, rank: usize) -> Option<()> {
+        let program = self.ranks[rank].host();
+        let request = program.links[rank].cancellable.pop()?;
+        let operation = &mut program.operations[request.0];
+        let Purpose::Send { message, .. } = operation.purpose else { unreachable!() };
+        operation.awaits_cancel = true;
+        let Message { envelope, id, .. } = self.model.messages[message];
+        self.model.observe(rank, rank, Mark::Cancel { id });
+        self.ranks[rank].cancel_send(PeerId::OWN, envelope, id, request);
         Some(())
     }
 
@@ -222,10 +250,10 @@ impl World {
         let Purpose::Receive { pattern } = self.ranks[rank].host().operations[request.0].purpose else {
             unreachable!()
         };
-        let is_cancelled = self.ranks[rank].cancel_receive(pattern, request);
+        let is_cancelled = self.ranks[rank].cancel_receive(pattern.context, request);
         assert_eq!(is_cancelled, self.model.ranks[rank].withdraw(request), "cancelling {request:?}");
         if is_cancelled {
-            assert!(!self.end(rank, request).is_claimed);
+            self.end(rank, request);
         }
     }
 

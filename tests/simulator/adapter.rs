@@ -1,7 +1,8 @@
-//! A rank's transport: the real link layer over a made-up wire, beside made-up sockets that take every liberty that
-//! `Transport` allows. It checks how it is used.
+//! A rank's transport: the real link layer over a made-up wire and the real mailboxes, beside made-up sockets that
+//! take every liberty that `Transport` allows. It checks how it is used.
 
 use std::cell::{Cell, RefCell};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -9,11 +10,13 @@ use ferry::card::Card;
 use ferry::memory::{Lease, ReceiveBuffer, SendBuffer};
 use ferry::stats::Stats;
 use ferry::transport::link::{Links, Tuning, Write};
+use ferry::transport::mailbox::Mailboxes;
 use ferry::transport::*;
 
 use crate::device::{Devices, Pinned};
-use crate::fabric::{End, Fabric, Phase};
+use crate::fabric::{Carrier, End, Fabric, Phase};
 use crate::plan::Plan;
+use crate::segment::MadeUpSegment;
 use crate::wire::MadeUpWire;
 
 pub struct Adapter {
@@ -22,6 +25,9 @@ pub struct Adapter {
     devices: Rc<RefCell<Devices>>,
     plan: Plan,
     links: Links<MadeUpWire>,
+    mailboxes: Mailboxes<MadeUpSegment>,
+    /// Whether it has gone to sleep, and done nothing since.
+    has_slept: bool,
     /// The room that the engine was last given to fill in, and the end that it is for.
     appended: Option<(*const [u8], usize)>,
     socket_room: Vec<u8>,
@@ -37,12 +43,37 @@ impl Adapter {
         let tuning =
             Tuning { credits: plan.credits as u32, rings: plan.rings, busy_chunks: plan.busy_chunks };
         let links = Links::new(MadeUpWire::new(rank, Rc::clone(&devices), &plan), tuning);
-        let (appended, socket_room, inbox, reading, clock) = Default::default();
-        Self { rank, fabric, devices, plan, links, appended, socket_room, inbox, reading, clock }
+        let mailboxes = Mailboxes::new(fabric.borrow().segments[rank].clone(), plan.layout);
+        let (has_slept, appended, socket_room, inbox, reading, clock) = Default::default();
+        Self {
+            rank,
+            fabric,
+            devices,
+            plan,
+            links,
+            mailboxes,
+            has_slept,
+            appended,
+            socket_room,
+            inbox,
+            reading,
+            clock,
+        }
     }
 
     pub fn links(&mut self) -> &mut Links<MadeUpWire> {
         &mut self.links
+    }
+
+    pub fn mailboxes(&mut self) -> &mut Mailboxes<MadeUpSegment> {
+        &mut self.mailboxes
+    }
+
+    /// Unless a neighbour wakes it, the next poll must find no mail.
+    pub fn sleep(&mut self) {
+        self.settle();
+        self.has_slept = self.mailboxes.prepare_to_sleep();
+        self.fabric.borrow().segments[self.rank].is_asleep.set(self.has_slept);
     }
 
     /// Reports the marks in the inbox's first `len` bytes, which the engine has parsed.
@@ -68,15 +99,53 @@ impl Adapter {
 
     /// Hands the fabric the bytes that the engine has filled in.
     pub fn settle(&mut self) {
+        self.has_slept = false;
         if let Some((room, index)) = self.appended.take() {
-            // SAFETY: the room is in a pool or in `socket_room`, and nothing has used either since.
+            // SAFETY: the room is in a pool, a segment or `socket_room`, and nothing has used it since.
             self.fabric.borrow_mut().append(index, unsafe { &*room });
         }
     }
 
     /// The end of a peer whose link is open.
     fn link_end(&self, peer: PeerId) -> Option<usize> {
-        self.with_end(peer, |fabric, index| fabric.ends[index].is_verbs.then_some(index))
+        self.with_end(peer, |fabric, index| (fabric.ends[index].carrier == Carrier::Link).then_some(index))
+    }
+
+    fn mailbox_end(&self, peer: PeerId) -> Option<usize> {
+        self.with_end(peer, |fabric, index| fabric.ends[index].flushed.map(|_| index))
+    }
+
+    fn note_flushed(&mut self, index: usize) {
+        let end = &mut self.fabric.borrow_mut().ends[index];
+        end.flushed = Some(end.output.unsent().end);
+    }
+
+    fn poll_mailboxes(&mut self, has_slept: bool) {
+        let fabric = &mut *self.fabric.borrow_mut();
+        if fabric.chance(20) {
+            self.mailboxes.tick();
+        }
+        let signals = &mut fabric.signals[self.rank];
+        let before = signals.len();
+        self.mailboxes.poll(signals);
+        if has_slept {
+            let is_woken = !fabric.segments[self.rank].is_asleep.get();
+            assert!(is_woken || signals.len() == before, "a rank slept through its mail");
+            self.devices.borrow_mut().tally.push(if is_woken {
+                "sleep that is woken"
+            } else {
+                "sleep that nothing ends"
+            });
+        }
+    }
+
+    /// For bytes that a link or a mailbox has put in its own inbox.
+    fn note_read(&mut self, index: usize, bytes: Vec<u8>) -> usize {
+        let fabric = &mut *self.fabric.borrow_mut();
+        fabric.ends[index ^ 1].output.bytes_read += bytes.len();
+        fabric.motion += bytes.len() as u64;
+        (self.reading, self.inbox) = (index, bytes);
+        0
     }
 
     fn with_links<R>(&mut self, act: impl FnOnce(&mut Links<MadeUpWire>, &mut Signals) -> R) -> R {
@@ -84,13 +153,44 @@ impl Adapter {
         act(&mut self.links, &mut self.fabric.borrow_mut().signals[self.rank])
     }
 
-    /// Gives an end that goes over verbs its channel. Both ends have one before either opens.
-    fn add_link(&mut self, peer: PeerId) {
-        let fabric = self.fabric.borrow();
-        if let Some(index) = fabric.find(self.rank, peer).filter(|&index| fabric.ends[index].is_verbs) {
-            self.devices.borrow_mut().create(index, self.rank, peer);
-            self.links.add(peer, index);
-            self.links.connected(peer, self.plan.credits as u32, self.plan.max_message);
+    /// Gives an end its channel or its slot. Both ends have one before either opens.
+    fn equip(&mut self, peer: PeerId) {
+        let fabric = &mut *self.fabric.borrow_mut();
+        let Some(index) = fabric.find(self.rank, peer) else { return };
+        match fabric.ends[index].carrier {
+            Carrier::Socket => {}
+            Carrier::Link => {
+                self.devices.borrow_mut().create(index, self.rank, peer);
+                self.links.add(peer, index);
+                self.links.connected(peer, self.plan.credits as u32, self.plan.max_message);
+            }
+            Carrier::Mailbox => match self.mailboxes.reserve() {
+                Some(slot) => fabric.ends[index].slot = slot,
+                None => {
+                    [index, index ^ 1].into_iter().for_each(|it| fabric.ends[it].carrier = Carrier::Socket)
+                }
+            },
+        }
+    }
+
+    fn open(&mut self, peer: PeerId) {
+        if self.link_end(peer).is_some() {
+            return self.with_links(|links, signals| links.open(peer, signals));
+        }
+        let fabric = &mut *self.fabric.borrow_mut();
+        if let Some(index) =
+            fabric.find(self.rank, peer).filter(|&it| fabric.ends[it].carrier == Carrier::Mailbox)
+        {
+            let (ours, theirs) = (&fabric.ends[index], &fabric.ends[index ^ 1]);
+            self.mailboxes.add(
+                peer,
+                ours.slot,
+                fabric.segments[theirs.rank].clone(),
+                self.plan.layout,
+                theirs.slot,
+            );
+            fabric.ends[index].flushed = Some(0);
+            fabric.motion += 1;
         }
     }
 
@@ -111,7 +211,10 @@ impl Adapter {
     /// Runs something on a peer's end, if that is open.
     fn with_end<R>(&self, peer: PeerId, act: impl FnOnce(&mut Fabric, usize) -> Option<R>) -> Option<R> {
         let fabric = &mut *self.fabric.borrow_mut();
-        let index = fabric.find(self.rank, peer).filter(|&index| fabric.ends[index].phase == Phase::Open)?;
+        let is_open = |end: &End| {
+            end.phase == Phase::Open && (end.carrier != Carrier::Mailbox || end.flushed.is_some())
+        };
+        let index = fabric.find(self.rank, peer).filter(|&index| is_open(&fabric.ends[index]))?;
         act(fabric, index)
     }
 }
@@ -129,8 +232,8 @@ impl Fabric {
 
     fn append(&mut self, index: usize, bytes: &[u8]) {
         let (from, to) = (self.ends[index].rank, self.ends[index ^ 1].rank);
-        let End { output, is_verbs, .. } = &mut self.ends[index];
-        if !*is_verbs {
+        let End { output, carrier, .. } = &mut self.ends[index];
+        if *carrier == Carrier::Socket {
             output.room -= bytes.len();
             output.staged.back_mut().expect("a chunk has been begun").extend_from_slice(bytes);
         }
@@ -156,7 +259,7 @@ impl Transport for Adapter {
     fn dial(&mut self, peer: PeerId, card: Card, _: Caller) {
         assert_eq!(self.fabric.borrow().find(self.rank, peer), None, "an id was reused before its release");
         self.fabric.borrow_mut().call(self.rank, peer, card.port.into());
-        self.add_link(peer);
+        self.equip(peer);
     }
 
     /// Of two calls that cross, the lower rank's wins.
@@ -177,19 +280,22 @@ impl Transport for Adapter {
                 (fabric.ends[index].peer, fabric.ends[index].phase) = (Some(peer), Phase::Admitted);
                 fabric.motion += 1;
                 drop(fabric);
-                self.add_link(peer);
+                self.equip(peer);
             }
         }
     }
 
     fn release(&mut self, peer: PeerId) {
         self.with_links(|links, _| links.release(peer));
+        self.mailboxes.release(peer);
         let fabric = &mut *self.fabric.borrow_mut();
         fabric.release(fabric.find(self.rank, peer).expect("a connection was released twice"));
     }
 
     fn poll(&mut self, _: Look) {
+        let has_slept = self.has_slept;
         self.with_links(Links::poll);
+        self.poll_mailboxes(has_slept);
         let fabric = &mut *self.fabric.borrow_mut();
         let (count, first) = (fabric.ends.len(), fabric.rng.usize(..1000));
         for index in (0..count).map(|step| (first + step) % count) {
@@ -200,11 +306,14 @@ impl Transport for Adapter {
             let is_readable = !fabric.ends[index ^ 1].output.arrived.is_empty() || fabric.chance(5);
             let (end, signals) = (&mut fabric.ends[index], &mut fabric.signals[self.rank]);
             match (end.phase, end.peer) {
-                // As the socket beside a link shows it.
-                (Phase::Open, Some(peer)) if end.is_verbs && is_dry => {
+                // As the socket beside a link or a mailbox shows it.
+                (Phase::Open, Some(peer)) if end.carrier == Carrier::Link && is_dry => {
                     self.links.hang_up(peer, "the other end has gone".into(), signals);
                 }
-                (Phase::Open, _) if end.is_verbs => {}
+                (Phase::Open, Some(peer)) if end.flushed.is_some() && is_dry => {
+                    self.mailboxes.hang_up(peer, "the other end has gone".into(), signals);
+                }
+                (Phase::Open, _) if end.carrier != Carrier::Socket => {}
                 (Phase::Calling | Phase::Admitted | Phase::Open, Some(peer)) if is_dry => {
                     end.phase = Phase::Lost;
                     signals.push_back(Signal::Lost(peer, "the other end has gone".into()));
@@ -227,10 +336,8 @@ impl Transport for Adapter {
 
     fn next_signal(&mut self) -> Option<Signal> {
         let signal = self.fabric.borrow_mut().signals[self.rank].pop_front()?;
-        if let Signal::Opened(peer) = signal
-            && self.link_end(peer).is_some()
-        {
-            self.with_links(|links, signals| links.open(peer, signals));
+        if let Signal::Opened(peer) = signal {
+            self.open(peer);
         }
         Some(signal)
     }
@@ -244,11 +351,11 @@ impl Transport for Adapter {
         assert!(self.inbox.is_empty(), "a read before the inbox was cleared");
         if let Some(index) = self.link_end(peer) {
             self.with_links(|links, signals| links.read(peer, signals));
-            (self.reading, self.inbox) = (index, self.links.inbox().into());
-            let fabric = &mut *self.fabric.borrow_mut();
-            fabric.ends[index ^ 1].output.bytes_read += self.inbox.len();
-            fabric.motion += self.inbox.len() as u64;
-            return 0;
+            return self.note_read(index, self.links.inbox().into());
+        } else if let Some(index) = self.mailbox_end(peer) {
+            self.settle();
+            self.mailboxes.read(peer, &mut self.fabric.borrow_mut().signals[self.rank]);
+            return self.note_read(index, self.mailboxes.inbox().into());
         }
         let mut bytes = std::mem::take(&mut self.inbox);
         let read = self.with_end(peer, |fabric, index| {
@@ -272,19 +379,31 @@ impl Transport for Adapter {
 
     fn clear_inbox(&mut self) {
         self.note_parsed(self.inbox.len());
+        let current = self.mailboxes.inbox();
+        assert!(current.is_empty() || current == self.inbox, "a buffer was reused while it was being read");
         self.inbox.clear();
         self.links.clear_inbox();
+        self.mailboxes.clear_inbox();
     }
 
-    fn eager_limit(&self, peer: PeerId) -> Option<usize> {
-        self.with_end(peer, |fabric, _| Some(fabric.plan.eager_limit))
+    fn terms(&self, peer: PeerId) -> Option<Terms> {
+        let is_shared_memory =
+            self.with_end(peer, |fabric, index| Some(fabric.ends[index].carrier == Carrier::Mailbox))?;
+        Some(Terms { eager_limit: self.plan.eager_limit, is_shared_memory })
     }
 
     fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
-        let Some(index) = self.link_end(peer) else { return Short::Refused };
-        let short = self.with_links(|links, signals| links.send_short(peer, header, body, signals));
+        self.settle();
+        let (index, short) = match (self.link_end(peer), self.mailbox_end(peer)) {
+            (Some(index), _) => {
+                (index, self.with_links(|links, signals| links.send_short(peer, header, body, signals)))
+            }
+            (_, Some(index)) => (index, self.mailboxes.send_short(peer, header, body)),
+            _ => return Short::Refused,
+        };
         if short != Short::Refused {
             self.fabric.borrow_mut().append(index, &[header, body].concat());
+            self.mailbox_end(peer).inspect(|&index| self.note_flushed(index));
         }
         short
     }
@@ -295,6 +414,11 @@ impl Transport for Adapter {
         if let Some(index) = self.link_end(peer) {
             let room =
                 self.links.append(peer, least, most, &mut self.fabric.borrow_mut().signals[self.rank])?;
+            self.appended = Some((&raw const *room, index));
+            return Some(room);
+        } else if let Some(index) = self.mailbox_end(peer) {
+            let room = self.mailboxes.append(peer, least, most)?;
+            assert!((least..=most).contains(&room.len()));
             self.appended = Some((&raw const *room, index));
             return Some(room);
         }
@@ -312,7 +436,7 @@ impl Transport for Adapter {
     fn write(&mut self, peer: PeerId, bytes: &[u8]) -> Option<usize> {
         self.settle();
         self.with_end(peer, |fabric, index| {
-            if fabric.ends[index].is_verbs || bytes.len() < fabric.plan.max_size / 8 {
+            if fabric.ends[index].carrier != Carrier::Socket || bytes.len() < fabric.plan.max_size / 8 {
                 return None;
             } else if !fabric.flush(index) || fabric.begin_chunk(index, 1).is_none() {
                 return Some(0);
@@ -325,6 +449,10 @@ impl Transport for Adapter {
 
     fn flush(&mut self, peer: PeerId) -> bool {
         self.settle();
+        if let Some(index) = self.mailbox_end(peer) {
+            self.note_flushed(index);
+            return self.mailboxes.flush(peer);
+        }
         match self.link_end(peer) {
             Some(_) => self.with_links(|links, signals| links.flush(peer, signals)),
             None => self.with_end(peer, |fabric, index| Some(fabric.flush(index))) == Some(true),
@@ -334,12 +462,11 @@ impl Transport for Adapter {
     fn output(&self, peer: PeerId) -> Range<u64> {
         let output = self.with_end(peer, |fabric, index| {
             let unsettled = self.appended.filter(|&(_, end)| end == index).map_or(0, |(room, _)| room.len());
-            let End { output, is_verbs, .. } = &fabric.ends[index];
-            let unsent = output.unsent();
-            Some(if *is_verbs {
-                self.links.output(peer)
-            } else {
-                unsent.start as u64..(unsent.end + unsettled) as u64
+            let End { output, carrier, .. } = &fabric.ends[index];
+            Some(match carrier {
+                Carrier::Socket => output.unsent().start as u64..(output.unsent().end + unsettled) as u64,
+                Carrier::Link => self.links.output(peer),
+                Carrier::Mailbox => self.mailboxes.output(peer),
             })
         });
         output.unwrap_or(0..u64::MAX)
@@ -362,10 +489,29 @@ impl Transport for Adapter {
 
     fn add_stats(&self, stats: &mut Stats) {
         self.links.add_stats(stats);
+        self.mailboxes.add_stats(stats);
     }
 }
 
 impl RemoteMemory for Adapter {
+    fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
+        let is_allowed = self.with_end(peer, |fabric, index| {
+            let is_dead = fabric.is_dead[fabric.ends[index ^ 1].rank];
+            Some(
+                fabric.ends[index].carrier == Carrier::Mailbox
+                    && !is_dead
+                    && !fabric.chance(self.plan.refusal_share),
+            )
+        });
+        if is_allowed != Some(true) {
+            return false;
+        }
+        let from = std::ptr::with_exposed_provenance(from.get() as usize);
+        // SAFETY: the bytes lie in a send's buffer, which lasts as long as the run.
+        into.copy_from_slice(unsafe { std::slice::from_raw_parts(from, into.len()) });
+        self.mailboxes.is_attached(peer)
+    }
+
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
         let len = buffer.len().min(self.fabric.borrow_mut().rng.usize(1..=self.plan.max_region));
         self.register(peer, buffer.address(), len, true)

@@ -1,6 +1,6 @@
 //! Runs a rank's round of progress, and holds each event against the model.
 
-use ferry::engine::{ANY, Endpoint, Event, Request, Status};
+use ferry::engine::{Endpoint, Event, Request, Status};
 use ferry::transport::Look;
 
 use crate::actions::GOODBYE;
@@ -130,16 +130,14 @@ impl World {
         if is_cancelled || !self.is_broken[rank][message.to] {
             assert_eq!(is_cancelled, message.fate == Fate::Cancelled, "the answer to a cancel");
         }
+        self.tally.add("cancelled send to self", (is_cancelled && message.to == rank).into());
         self.tally.note(if is_cancelled { "cancelled send" } else { "cancel too late" });
     }
 
     fn end_receive(&mut self, rank: usize, request: Request) -> Verdict {
-        let operation = self.end(rank, request);
-        let Purpose::Receive { pattern } = operation.purpose else { panic!("a send ended as a receive") };
-        assert_eq!(
-            operation.is_claimed,
-            pattern.source == ANY,
-            "only wildcards are claimed, and all of them"
+        assert!(
+            matches!(self.end(rank, request).purpose, Purpose::Receive { .. }),
+            "a send ended as a receive"
         );
         self.model.ranks[rank].take_verdict(request).expect("a receive ended that the model still has posted")
     }

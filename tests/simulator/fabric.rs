@@ -9,6 +9,7 @@ use ferry::transport::{PeerId, Signal, Signals};
 
 use crate::device::{Devices, MAX_DELAY};
 use crate::plan::Plan;
+use crate::segment::MadeUpSegment;
 use crate::stream::{Mark, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,15 +23,25 @@ pub enum Phase {
     Released,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Carrier {
+    Socket,
+    Link,
+    Mailbox,
+}
+
 /// One end of a connection. The caller's has an even index, and the callee's the next.
 pub struct End {
     pub rank: usize,
     pub peer: Option<PeerId>,
     pub phase: Phase,
-    pub is_verbs: bool,
+    pub carrier: Carrier,
+    /// For a mailbox: its slot in this end's segment, and once it has been added, how many bytes it has flushed.
+    pub slot: u16,
+    pub flushed: Option<usize>,
     /// Nothing more gets through from this end.
     pub is_cut: bool,
-    /// Over verbs the link carries the bytes, and this only taps them.
+    /// Only a socket carries its bytes in this. The others are merely tapped.
     pub output: Stream,
 }
 
@@ -41,6 +52,7 @@ pub struct Fabric {
     pub is_dead: Vec<bool>,
     pub signals: Vec<Signals>,
     pub devices: Rc<RefCell<Devices>>,
+    pub segments: Vec<MadeUpSegment>,
     /// How many messages each rank has begun to send to each.
     pub messages_begun: Vec<Vec<usize>>,
     /// What the engine that ran last has parsed, and from whom.
@@ -55,6 +67,7 @@ impl Fabric {
         Self {
             signals: (0..plan.ranks).map(|_| Signals::new()).collect(),
             devices: Rc::new(RefCell::new(Devices::new(plan.clone(), rng.fork()))),
+            segments: (0..plan.ranks).map(|_| MadeUpSegment::new(plan.layout)).collect(),
             messages_begun: vec![vec![0; plan.ranks]; plan.ranks],
             is_dead: vec![false; plan.ranks],
             plan,
@@ -79,12 +92,15 @@ impl Fabric {
     }
 
     pub fn call(&mut self, from: usize, peer: PeerId, to: usize) {
-        let is_verbs = self.chance(self.plan.verbs_share);
+        let network = if self.chance(self.plan.verbs_share) { Carrier::Link } else { Carrier::Socket };
+        let carrier = if self.chance(self.plan.mailbox_share) { Carrier::Mailbox } else { network };
         self.ends.extend([(from, Some(peer)), (to, None)].map(|(rank, peer)| End {
             rank,
             peer,
             phase: Phase::Calling,
-            is_verbs,
+            carrier,
+            slot: 0,
+            flushed: None,
             is_cut: false,
             output: Stream::default(),
         }));
@@ -184,10 +200,10 @@ impl Fabric {
     /// How many bytes of an end's stream have left its process.
     pub fn departed(&self, index: usize) -> usize {
         let end = &self.ends[index];
-        if end.is_verbs {
-            self.devices.borrow().stream_bytes_posted(index)
-        } else {
-            end.output.unsent().start
+        match end.carrier {
+            Carrier::Socket => end.output.unsent().start,
+            Carrier::Link => self.devices.borrow().stream_bytes_posted(index),
+            Carrier::Mailbox => end.flushed.unwrap_or(0),
         }
     }
 

@@ -49,7 +49,7 @@ fn linked_pair(eager_limit: usize, rings: usize) -> (Rc<RefCell<Fabric>>, [Rank;
     let (max_region, max_message, max_inline) = (8192, 8192, 256);
     let roomy =
         Plan { max_region, max_message, max_inline, buffers: 16, credits: 16, ..Plan::draw(&mut rng) };
-    let roomy = Plan { queue_depth: 32, budget: 256, receive_buffers: 64, rings, ..roomy };
+    let roomy = Plan { queue_depth: 32, budget: 256, receive_buffers: 64, rings, mailbox_share: 0, ..roomy };
     let plan = Plan { ranks: 2, requests: 64, eager_limit, verbs_share: 100, refusal_share: 30, ..roomy };
     let fabric = Rc::new(RefCell::new(Fabric::new(plan, rng)));
     let ranks = [0, 1].map(|rank| Program::start(rank, &fabric));

@@ -1,4 +1,4 @@
-//! Real engines and links on a simulated network, checked at every step against a plain model of MPI's matching.
+//! Real engines, links and mailboxes on a simulated network, checked at every step against a plain model of MPI's matching.
 //!
 //! A seed decides everything. `FERRY_SEEDS=17` replays one, and `FERRY_SEEDS=0..100000` runs a range:
 //!
@@ -15,6 +15,7 @@ mod flood;
 mod model;
 mod plan;
 mod program;
+mod segment;
 mod stream;
 mod wire;
 mod world;
@@ -26,12 +27,14 @@ use world::{Tally, World};
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
 /// A run of the usual seeds that never saw one of these would prove less than it seems to.
-const EXPECTED: [&str; 29] = [
+const EXPECTED: [&str; 35] = [
     "broken connection",
+    "byte fetched",
     "byte streamed",
     "byte written remotely",
     "cancel too late",
     "cancelled send",
+    "cancelled send to self",
     "close that allows another call",
     "copied send",
     "credit without a chunk",
@@ -44,6 +47,8 @@ const EXPECTED: [&str; 29] = [
     "held send",
     "last close",
     "matched probe",
+    "message through a mailbox",
+    "message to self",
     "packet",
     "receive",
     "receiver not ready",
@@ -51,6 +56,8 @@ const EXPECTED: [&str; 29] = [
     "ring write",
     "send",
     "short send",
+    "sleep that nothing ends",
+    "sleep that is woken",
     "torn ring write",
     "truncated receive",
     "wait for a buffer",

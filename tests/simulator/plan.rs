@@ -1,6 +1,7 @@
 //! What a seed fixes for a whole run. Each seed leaves some features out, so that others get to go deep.
 
 use fastrand::Rng;
+use ferry::transport::mailbox::Layout;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -31,7 +32,10 @@ pub struct Plan {
     pub max_message: usize,
     pub rings: usize,
     pub busy_chunks: u32,
-    /// In percent: connections that go over a link, not a socket, and registrations that are refused.
+    pub layout: Layout,
+    /// In percent: connections that go through mailboxes; of the rest, those that go over a link and not a socket;
+    /// and registrations and fetches that are refused.
+    pub mailbox_share: u8,
     pub verbs_share: u8,
     pub refusal_share: u8,
 }
@@ -68,6 +72,12 @@ impl Plan {
             max_message,
             rings: pick(rng, &[0, 1, 4, 4]),
             busy_chunks: pick(rng, &[1, 3, 16]),
+            layout: Layout {
+                slots: pick(rng, &[4, 40]),
+                cells: pick(rng, &[1, 2, 12]),
+                buffers: pick(rng, &[1, 2, 8]),
+            },
+            mailbox_share: pick(rng, &[0, 0, 50, 100]),
             verbs_share: pick(rng, &[0, 50, 100, 100]),
             refusal_share: pick(rng, &[0, 30]),
         }

@@ -35,7 +35,6 @@ pub struct Operation {
     /// How far packing or unpacking has got.
     cursor: usize,
     pub is_pending: bool,
-    pub is_claimed: bool,
     pub awaits_cancel: bool,
 }
 
@@ -90,15 +89,13 @@ impl Program {
     }
 
     pub fn begin(&mut self, purpose: Purpose, memory: Vec<u8>, is_contiguous: bool) -> Request {
-        let (cursor, is_pending, is_claimed, awaits_cancel) = (0, true, false, false);
         self.operations.push(Operation {
             purpose,
             memory,
             is_contiguous,
-            cursor,
-            is_pending,
-            is_claimed,
-            awaits_cancel,
+            cursor: 0,
+            is_pending: true,
+            awaits_cancel: false,
         });
         Request(self.operations.len() - 1)
     }
@@ -127,8 +124,16 @@ impl Program {
 pub fn reach(engine: &mut Rank, to: usize) -> PeerId {
     let peer = engine.host().links[to].peer.unwrap_or_else(|| {
         let (secret, port, addresses) = (Secret([0; 16]), to as u16, Vec::new());
-        let card =
-            Card { secret, host: 0, port, addresses, listens_everywhere: true, has_verbs: true, notices: 0 };
+        let card = Card {
+            secret,
+            host: 0,
+            port,
+            addresses,
+            listens_everywhere: true,
+            has_verbs: true,
+            local_socket: None,
+            notices: 0,
+        };
         engine.connect(Endpoint(to), card, Caller::Port { tag: 0 })
     });
     *engine.host().links[to].peer.insert(peer)
@@ -145,12 +150,6 @@ impl Host for Program {
 
     fn unpack(&mut self, request: Request, from: &[u8]) {
         self.operations[request.0].next_bytes(from.len()).copy_from_slice(from);
-    }
-
-    fn claim(&mut self, request: Request) {
-        let operation = &mut self.operations[request.0];
-        assert!(operation.is_pending && !operation.is_claimed, "{request:?} was claimed twice, or late");
-        operation.is_claimed = true;
     }
 
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use ferry::transport::link::Wire;
 
 use crate::actions::{Action, CONTEXTS, OPTIONAL, USUAL};
-use crate::fabric::{Fabric, Phase};
+use crate::fabric::{Carrier, Fabric, Phase};
 use crate::model::{Fate, Model};
 use crate::plan::{Plan, pick};
 use crate::program::{Program, Purpose, Rank};
@@ -71,7 +71,8 @@ impl World {
             match self.rng.u8(..100) {
                 0 if has_faults => self.inject_fault(rank),
                 1..5 => self.ranks[rank].send_in_background(),
-                roll if roll < 5 + busyness => self.act(rank),
+                5..8 => self.ranks[rank].transport().sleep(),
+                roll if roll < 8 + busyness => self.act(rank),
                 roll if roll % 2 == 0 => self.progress(rank, true),
                 _ => self.stir(60),
             }
@@ -116,7 +117,7 @@ impl World {
         (self.is_broken[one][other], self.is_broken[other][one]) = (true, true);
     }
 
-    /// Kills the rank, or breaks any one connection as an error completion does.
+    /// Kills the rank, or breaks any one connection of the network as an error completion does.
     fn inject_fault(&mut self, rank: usize) {
         let fabric = Rc::clone(&self.fabric);
         let fabric = &mut *fabric.borrow_mut();
@@ -124,7 +125,9 @@ impl World {
             (0..self.plan.ranks).for_each(|other| self.break_pair(rank, other));
             fabric.bury(rank);
             self.tally.note("death");
-        } else if let Some(index) = self.rng.choice(0..fabric.ends.len()) {
+        } else if let Some(index) = self.rng.choice(0..fabric.ends.len())
+            && fabric.ends[index].carrier != Carrier::Mailbox
+        {
             self.break_pair(fabric.ends[index].rank, fabric.ends[index ^ 1].rank);
             [index, index ^ 1].into_iter().for_each(|index| fabric.cut(index));
             self.tally.note("broken connection");
@@ -213,6 +216,10 @@ impl World {
 
             let (engine, fabric) = (&mut self.ranks[rank], self.fabric.borrow());
             if fabric.ends_of(rank).all(|end| end.peer.is_none()) {
+                if !self.is_broken[rank].contains(&true) {
+                    let free = engine.transport().mailboxes().free_buffers();
+                    assert_eq!(free, self.plan.layout.buffers.into(), "shared buffers went missing");
+                }
                 let links = engine.transport().links();
                 assert_eq!(links.outstanding(), 0, "part of the budget went missing");
                 assert_eq!(
@@ -230,6 +237,9 @@ impl World {
             }
             let stats = engine.stats();
             self.tally.add("byte written remotely", stats.rdma_bytes);
+            self.tally.add("byte fetched", stats.single_copy_bytes);
+            self.tally.add("message through a mailbox", stats.shm_messages);
+            self.tally.add("message to self", stats.own_messages);
             self.tally.add("byte streamed", stats.streamed_bytes);
             self.tally.add("wait for the request pool", stats.request_stalls);
             self.tally.add("wait for credit", stats.credit_stalls);

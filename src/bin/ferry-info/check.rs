@@ -4,13 +4,15 @@ use ferry::config::{Config, PREFIX, Settings, TransportChoice};
 use ferry::memory::{Mapping, huge_page_size, locked_memory_limit};
 use ferry::report::Notices;
 use ferry::transport::link::chunk::BUFFER_LEN;
+use ferry::transport::mailbox::Layout;
+use ferry::transport::node::memory;
 use ferry::transport::verbs::{self, Unavailable};
 use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
-use crate::loopback;
 use crate::node::Node;
 use crate::sockets::{self, Tcp};
+use crate::{loopback, neighbour};
 
 /// The kernel's own default for the hard limit. Anything lower is somebody's choice.
 const USUAL_DESCRIPTORS: u64 = 4096;
@@ -72,6 +74,8 @@ pub fn node(node: &Node) -> Vec<Finding> {
         descriptors(),
         huge_pages(&node.settings),
         registration_cache(&node.settings, uses_verbs),
+        shared_memory(&node.settings),
+        single_copy(&node.settings),
         transfer(node, port),
     ]
 }
@@ -174,7 +178,35 @@ fn registration_cache(settings: &Settings, uses_verbs: bool) -> Finding {
         Ok(_) => topic.ok("on: a trial unmap was noticed"),
         Err(why) => topic.warning(
             format!("off, so each large message is copied or registered anew: {why}"),
-            "use Linux 5.13 or newer, and allow userfaultfd in the container's seccomp profile",
+            "use Linux 5.13 or newer (on arm64 6.10; POWER has no cure), and allow userfaultfd in the container's seccomp profile",
+        ),
+    }
+}
+
+fn shared_memory(settings: &Settings) -> Finding {
+    let (topic, layout) = (Topic("shared memory"), Layout::for_node(256));
+    if !settings.shared_memory {
+        return topic.ok(format!("off, as {PREFIX}SHARED_MEMORY asks"));
+    }
+    match memory::create(layout) {
+        Ok(_) => topic.ok(format!("{} KiB for each rank, with 256 on the node", layout.bytes() >> 10)),
+        Err(why) => topic.warning(
+            format!("none, so a node's ranks use the network: {why}"),
+            "allow memfd_create in the container's seccomp profile, and check the job's limits",
+        ),
+    }
+}
+
+fn single_copy(settings: &Settings) -> Finding {
+    let topic = Topic("single copy");
+    if !(settings.shared_memory && settings.single_copy) {
+        return topic.ok("off, as the settings ask");
+    }
+    match neighbour::try_single_copy() {
+        Ok(()) => topic.ok("on: one process could read another's memory"),
+        Err(why) => topic.warning(
+            format!("off, so large messages within a node are copied twice: process_vm_readv: {why}"),
+            format!("set kernel.yama.ptrace_scope to 0, and allow that call in the container; or set {PREFIX}SINGLE_COPY=off"),
         ),
     }
 }

@@ -42,7 +42,7 @@ impl Pair {
         let frugal = Settings { send_buffers: 2, receive_buffers: 2, hugepage: false, ..settings.clone() };
         let wishes = Wishes { host_name: Some("127.0.0.1".into()), ..Wishes::default() };
         let open = || {
-            let network = Network::open(&frugal, &wishes, place, Notices::default());
+            let network = Network::open(&frugal, &wishes, place, 1, Notices::default());
             network.map(|it| Engine::new(it, OnePeer(None), &frugal, 0)).map_err(|error| error.to_string())
         };
         let (mut sender, mut receiver) = (open()?, open()?);
@@ -105,8 +105,6 @@ impl Host for OnePeer {
     fn unpack(&mut self, _: Request, _: &[u8]) {
         unreachable!("no receive is scattered")
     }
-
-    fn claim(&mut self, _: Request) {}
 
     fn depends_on(&mut self, _: Request, _: Endpoint) -> bool {
         true

@@ -2,6 +2,7 @@
 
 mod check;
 mod loopback;
+mod neighbour;
 mod node;
 mod reference;
 mod sockets;
@@ -51,6 +52,8 @@ struct Options {
     /// Print the reference of settings and performance variables, and nothing else
     #[arg(long, exclusive = true)]
     markdown: bool,
+    #[arg(long, exclusive = true, hide = true)]
+    read_parent: Option<u64>,
 }
 
 /// All that is printed, as text or as JSON. A part that was not asked for is left out.
@@ -112,6 +115,8 @@ fn main() -> ExitCode {
     let options = Options::parse();
     if options.markdown {
         return print(&reference::markdown(), 0);
+    } else if let Some(address) = options.read_parent {
+        return neighbour::read_parent(address).into();
     }
     let report = Report::new(&options);
     let text = if options.json {

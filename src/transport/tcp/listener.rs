@@ -1,4 +1,4 @@
-//! The listening socket, and the calls that have not been admitted yet.
+//! The listening sockets, and the calls that have not been admitted yet.
 
 use std::fs::File;
 use std::io;
@@ -33,7 +33,8 @@ enum Step {
 }
 
 pub struct Listener {
-    socket: WatchedSocket,
+    /// For TCP, and perhaps one for the ranks of this node.
+    sockets: Vec<WatchedSocket>,
     /// Given up when descriptors run out, so that the caller can still be told why it is refused.
     spare: Option<Private<File>>,
     has_warned: bool,
@@ -43,11 +44,11 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(socket: Socket, secret: Secret, poller: &Poller) -> io::Result<Self> {
-        let mut socket = WatchedSocket::new(Private::new(socket), poller);
-        socket.watch(Source::Listener, READ)?;
+    pub fn new(sockets: impl Iterator<Item = Socket>, secret: Secret, poller: &Poller) -> io::Result<Self> {
+        let mut sockets = Vec::from_iter(sockets.map(|it| WatchedSocket::new(Private::new(it), poller)));
+        sockets.iter_mut().try_for_each(|socket| socket.watch(Source::Listener, READ))?;
         let (poller, calls) = (poller.clone(), Slab::new());
-        let mut listener = Self { socket, spare: None, has_warned: false, poller, secret, calls };
+        let mut listener = Self { sockets, spare: None, has_warned: false, poller, secret, calls };
         listener.restore_spare()?;
         Ok(listener)
     }
@@ -61,12 +62,18 @@ impl Listener {
     }
 
     pub fn accept(&mut self, now: Duration, signals: &mut Signals) {
+        (0..self.sockets.len()).for_each(|index| self.accept_from(index, now, signals));
+    }
+
+    fn accept_from(&mut self, index: usize, now: Duration, signals: &mut Signals) {
         for _ in 0..MAX_STRANGERS {
-            match Private::open(|| Ok(self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)) {
+            match Private::open(|| {
+                Ok(self.sockets[index].accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
+            }) {
                 Ok(socket) => self.add(WatchedSocket::new(socket, &self.poller), now, signals),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 // The kernel reports a full table even when nobody is waiting.
-                Err(error) if is_shortage(&error) && !is_readable(&self.socket) => return,
+                Err(error) if is_shortage(&error) && !is_readable(&self.sockets[index]) => return,
                 Err(error) if is_shortage(&error) && !self.make_room(signals) => {
                     if self.calls.is_empty() && !std::mem::replace(&mut self.has_warned, true) {
                         log::warn!("callers must wait, as no connection can be accepted: {error}");
@@ -173,7 +180,7 @@ impl Listener {
     /// As in [`WatchedSocket::close`], no child's copy must keep the port answering.
     pub fn close(&mut self) {
         self.calls.clear();
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.sockets.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 }
 

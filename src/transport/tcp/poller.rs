@@ -64,6 +64,10 @@ impl Poller {
         Ok(self.epoll().add(descriptor, EpollEvent::new(READ, source.encode()))?)
     }
 
+    pub fn remove(&self, descriptor: impl AsFd) {
+        let _ = self.epoll().delete(descriptor);
+    }
+
     /// Sleeps until the set, or a socket outside it, has something.
     pub fn wait(&self, outsider: Option<&Socket>, timeout: Duration) {
         let set = self.epoll().0.as_fd();

@@ -184,11 +184,6 @@ impl Streams {
         }
     }
 
-    #[inline]
-    pub fn is_inbox_empty(&self) -> bool {
-        self.inbox_len == 0
-    }
-
     #[inline(always)]
     pub fn inbox(&self) -> &[u8] {
         &self.pool.bytes(self.inbox)[..self.inbox_len]

@@ -263,6 +263,10 @@ impl Rail {
         }
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
     fn fail(&mut self, cause: String, signals: &mut Signals) {
         self.links.fail_all(&cause, signals);
         self.failure = Some(cause);

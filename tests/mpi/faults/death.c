@@ -239,6 +239,21 @@ static void streaming(void)
     }
 }
 
+/* The victim's message runs into a page that it may not read, so it dies halfway through copying it out. */
+static void in_mid_write(void)
+{
+    char *pages = private_pages(2 * PAGE);
+    swap_with(!rank, 8, WORLD);
+    start_clock();
+    if (rank == VICTIM) {
+        SYSTEM(mprotect(pages + PAGE, PAGE, PROT_NONE));
+        signal(SIGSEGV, die_on_signal);
+        MPI_Send(pages + PAGE - number_argument(1) / 2, number_argument(1), MPI_BYTE, 0, 0, WORLD);
+        FAIL("the send returned");
+    }
+    expect_failure(MPI_Recv(pages, 2 * PAGE, MPI_BYTE, VICTIM, 0, WORLD, MPI_STATUS_IGNORE));
+}
+
 static void one_sided(void)
 {
     char *exposed = allocate(LARGE), *local = allocate(LARGE);
@@ -311,6 +326,6 @@ int main(int argc, char **argv)
                                SCENARIO(notice_in_finalize), SCENARIO(broken_link), SCENARIO(forked_child),
                                SCENARIO(last_sends), SCENARIO(last_isends),
                                SCENARIO(last_sends_to_a_full_connection), SCENARIO(isend_before_connecting),
-                               SCENARIO(many));
+                               SCENARIO(many), SCENARIO(in_mid_write));
     return report_finalized(status);
 }

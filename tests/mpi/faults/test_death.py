@@ -35,8 +35,15 @@ def run_with_death(mpi, *arguments, program="faults/death", **placement):
         "isend_before_connecting",
     ],
 )
-def test_ferry_notices_a_killed_peer_by_itself(mpi, scenario):
-    assert_survived(run_with_death(mpi, scenario, "unnoticed"))
+@pytest.mark.parametrize("cliques", [None, pytest.param(1, marks=pytest.mark.tcp)], ids=["remote", "neighbour"])
+def test_ferry_notices_a_killed_peer_by_itself(mpi, scenario, cliques):
+    assert_survived(run_with_death(mpi, scenario, "unnoticed", cliques=cliques))
+
+
+@pytest.mark.tcp
+@pytest.mark.parametrize("size", [16, 6000], ids=["cell", "buffer"])
+def test_a_neighbour_that_dies_in_mid_write(mpi, size):
+    assert_survived(run_with_death(mpi, "in_mid_write", "unnoticed", size, cliques=1))
 
 
 @pytest.mark.parametrize("scenario", ["receive_before_connecting", "idle"])

@@ -173,3 +173,15 @@ def test_silently_cut_link_times_out(cluster):
         cut=lambda: on_both("tc qdisc add dev eth0 root netem loss 100%"),
         mend=lambda: on_both("tc qdisc delete dev eth0 root"),
     )
+
+
+@pytest.mark.tcp
+def test_ranks_that_share_a_host_name_but_no_memory_use_the_network(cluster):
+    alpha, beta = two_hosts(cluster)
+    cluster.link("eth0", *REAL)
+    contain = f'[ $PMI_RANK = 0 ] || set -- nsenter --target={beta.holder.pid} --net "$@"; exec "$@"'
+    inner = ["env", "-u", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "sh", "-c", contain, "sh"]
+    result = cluster.mpi.run("programs/traffic", "exchange", cliques=1, hosts="alpha", outer=alpha.enter, inner=inner)
+    assert result.total("shm_messages") == 0 and result.total("tcp_connections_total") == 2, result
+    [warning] = result.log("warn")
+    assert "instead of shared memory" in warning and "network namespace" in warning

@@ -1,5 +1,5 @@
 /* Rank 0 receives from every rank, itself included. On three ranks in two cliques, rank 1 reaches it
- * through ferry and rank 2 through shared memory, so ferry's queues and CH3's must agree. */
+ * over the network and rank 2 through shared memory. */
 #include "payloads.h"
 #include "signals.h"
 
