@@ -161,6 +161,22 @@ class TestTcp:
 
 
 @mark.tcp
+class TestNode:
+    def test_shared_memory_and_single_copy_work(self):
+        seen = report("--check")
+        assert "KiB for each rank" in finding(seen, "shared memory", "ok")
+        assert finding(seen, "single copy", "ok").startswith("on:")
+
+    def test_single_copy_is_forbidden(self):
+        seen = report("--check", status=DEGRADED, outer=[built("faults/without_single_copy")])
+        assert re.search("copied twice.*ptrace_scope", finding(seen, "single copy", "warning"))
+
+    def test_no_shared_memory(self):
+        seen = report("--check", status=DEGRADED, outer=["prlimit", "--fsize=100000"])
+        assert "ulimit -f" in finding(seen, "shared memory", "warning")
+
+
+@mark.tcp
 class TestNoDevice:
     def test_tcp_is_chosen_and_works(self):
         seen = report()
