@@ -364,7 +364,8 @@ fn a_reservation_that_is_committed_step_by_step_stays_one_mapping() {
 #[test]
 fn a_mapping_is_whole_again_once_a_guard_within_it_is_lifted() {
     let mut bench = Bench::new(PAGES, 8);
-    bench.transfer_with(bench.bytes(0..PAGES), Access::ReadOnly, MISS);
+    // SAFETY: the pages are the test's own. Parts that are first written apart would never merge.
+    unsafe { pointer::<u8>(bench.start).write_bytes(1, PAGES * page_size()) };
     bench.protect(8..9, libc::PROT_NONE);
     bench.transfer(0..2, MISS);
     bench.protect(8..9, libc::PROT_READ | libc::PROT_WRITE);

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use ferry::transport::mailbox::{Layout, Mailboxes, Segment, Word};
 use ferry::transport::{PeerId, Signal, Signals};
 use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread::Builder;
 
 const LAYOUT: Layout = Layout { slots: 1, cells: 2, buffers: 1 };
 const PEER: PeerId = PeerId(1);
@@ -105,7 +106,7 @@ impl<const FLAW: u8> Segment for Shared<FLAW> {
 }
 
 struct Process<const FLAW: u8> {
-    mailboxes: Mailboxes<Shared<FLAW>>,
+    mailboxes: Box<Mailboxes<Shared<FLAW>>>,
     own: Shared<FLAW>,
     /// What it has sent, or received.
     stream: Vec<u8>,
@@ -116,7 +117,7 @@ impl<const FLAW: u8> Process<FLAW> {
     fn pair() -> [Self; 2] {
         let segments = [Shared::new(), Shared::new()];
         [0, 1].map(|index| {
-            let mut mailboxes = Mailboxes::new(segments[index].clone(), LAYOUT);
+            let mut mailboxes = Box::new(Mailboxes::new(segments[index].clone(), LAYOUT));
             let slot = mailboxes.reserve().unwrap();
             mailboxes.add(PEER, slot, segments[1 - index].clone(), LAYOUT, 0);
             mailboxes.poll(&mut Signals::new());
@@ -151,6 +152,11 @@ impl<const FLAW: u8> Process<FLAW> {
     }
 }
 
+/// Loom's own stacks are too small to build mailboxes on.
+fn check(property: fn()) {
+    loom::model(move || Builder::new().stack_size(1 << 16).spawn(property).unwrap().join().unwrap());
+}
+
 /// Runs one step in each process at once, and returns them.
 fn race<const FLAW: u8>(
     [mut sender, mut receiver]: [Process<FLAW>; 2],
@@ -159,15 +165,15 @@ fn race<const FLAW: u8>(
 ) -> [Process<FLAW>; 2] {
     let thread = loom::thread::spawn(move || {
         sending(&mut sender);
-        Box::new(sender)
+        sender
     });
     receiving(&mut receiver);
-    [*thread.join().unwrap(), receiver]
+    [thread.join().unwrap(), receiver]
 }
 
 fn assert_all_arrives<const FLAW: u8>([sender, mut receiver]: [Process<FLAW>; 2]) {
     receiver.receive();
-    assert_eq!(receiver.stream, sender.stream);
+    assert_eq!(receiver.stream, sender.stream, "mail is lost");
 }
 
 fn room_is_reused_only_once_it_is_read<const FLAW: u8>() {
@@ -211,30 +217,30 @@ fn a_fetch_that_meets_a_reused_buffer_is_void<const FLAW: u8>() {
     race(Process::pair(), give_up, |it| {
         fetched = Some(buffer.load(Relaxed)).filter(|_| it.mailboxes.is_attached(PEER))
     });
-    assert_ne!(fetched, Some(2));
+    assert_ne!(fetched, Some(2), "it keeps the wrong bytes");
 }
 
 macro_rules! holds_unless {
-    ($($property:ident: $flaw:ident,)*) => {$(
+    ($($property:ident: $flaw:ident => $symptom:literal,)*) => {$(
         mod $property {
             #[test]
             fn holds() {
-                loom::model(super::$property::<{ super::INTACT }>);
+                super::check(super::$property::<{ super::INTACT }>);
             }
 
             #[test]
-            #[should_panic]
+            #[should_panic = $symptom]
             fn fails_with_weaker_ordering() {
-                loom::model(super::$property::<{ super::$flaw }>);
+                super::check(super::$property::<{ super::$flaw }>);
             }
         }
     )*};
 }
 
 holds_unless! {
-    room_is_reused_only_once_it_is_read: ALL_RELAXED,
-    a_ring_that_is_no_longer_watched_loses_nothing: NO_FENCES,
-    mail_wakes_a_receiver: NO_FENCES,
-    room_wakes_a_sender: NO_FENCES,
-    a_fetch_that_meets_a_reused_buffer_is_void: NO_FENCES,
+    room_is_reused_only_once_it_is_read: ALL_RELAXED => "Causality violation",
+    a_ring_that_is_no_longer_watched_loses_nothing: NO_FENCES => "mail is lost",
+    mail_wakes_a_receiver: NO_FENCES => "sleeps through its mail",
+    room_wakes_a_sender: NO_FENCES => "sleeps beside an empty ring",
+    a_fetch_that_meets_a_reused_buffer_is_void: NO_FENCES => "keeps the wrong bytes",
 }

@@ -183,5 +183,7 @@ def test_ranks_that_share_a_host_name_but_no_memory_use_the_network(cluster):
     inner = ["env", "-u", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "sh", "-c", contain, "sh"]
     result = cluster.mpi.run("programs/traffic", "exchange", cliques=1, hosts="alpha", outer=alpha.enter, inner=inner)
     assert result.total("shm_messages") == 0 and result.total("tcp_connections_total") == 2, result
-    [warning] = result.log("warn")
-    assert "instead of shared memory" in warning and "network namespace" in warning
+    # Ranks in different namespaces cannot agree on who speaks.
+    warnings = result.log("warn")
+    assert len(warnings) == 2, result
+    assert all("instead of shared memory" in line and "network namespace" in line for line in warnings)
