@@ -121,7 +121,7 @@ impl Script {
 impl RemoteMemory for Script {
     fn fetch(&mut self, _: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
         into.fill(0);
-        from.get() % 2 == 0
+        from.get().is_multiple_of(2)
     }
 
     fn expose(&mut self, _: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
