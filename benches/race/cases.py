@@ -8,7 +8,9 @@ from . import RaceError
 KIB, MIB = 1 << 10, 1 << 20
 DEPTHS = (1_000, 16_384, 100_000)
 SHARED_MEMORY, PAIR = "shm-", "pair-"
-NODE_SPEED = [f"shm-{it}" for it in "pingpong:8 pingpong:4k stream:8 stream:64k stream:1m strided:1m".split()]
+NODE_SPEED = [
+    f"shm-{it}" for it in ["pingpong:8", "pingpong:4k", "stream:8", "stream:64k", "stream:1m", "strided:1m"]
+]
 NODE_QUEUES = [f"shm-{kind}:16384" for kind in ("posted", "unexpected", "posted-any", "unexpected-any")]
 
 TITLES = {
@@ -163,7 +165,8 @@ def named_sets(transport: str) -> dict[str, Programme]:
         "smoke": against(
             [],
             "pingpong:8 pingpong:4k stream:8 stream:288k exchange:8 exchange:64k fresh:64k strided:288k "
-            f"{queues(1_000)} put:8 allreduce:8 idle:2 shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
+            f"{queues(1_000)} put:8 allreduce:8 idle:2 "
+            "shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
             "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8",
         ),
     }

@@ -94,9 +94,11 @@ class Launcher:
             proven = not reported and not ferry_sent
         else:
             proven = reported == [self.transport] * 2 and bool(ferry_sent)
-            proven &= bool(re.search(r"ferry_shm_messages=[1-9]", outcome.output)) == (self.placement == "node")
+            proven &= bool(re.search(r"ferry_shm_messages=[1-9]", outcome.output)) == (
+                self.placement == "node"
+            )
         if outcome.status != 0 or not proven:
             raise Failure(
-                f"a trial job did not show its messages on the transport {self.transport}, placed {self.placement}. "
-                f"Its status was {outcome.status}, and its output:\n{outcome.output}"
+                f"a trial job did not show its messages on the transport {self.transport}, "
+                f"placed {self.placement}. Its status was {outcome.status}, and its output:\n{outcome.output}"
             )

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("how they run").add_argument
     add("--transport", choices=TRANSPORTS, default="tcp", help="verbs is in the guest; mpich is not ferry")
     add("--card", choices=CARDS, help="with verbs, run under the stand-in for this card")
-    add("--placement", choices=PLACEMENTS, default="nolocal", help="all on one node, in two cliques, or each alone")
+    add("--placement", choices=PLACEMENTS, default="nolocal", help="one node, two cliques, or each alone")
     add("--env", type=options.setting, action="append", default=[], metavar="NAME=VALUE", help="for each job")
     add("--jobs", type=options.positive, default=1, metavar="N", help="entries that run side by side")
     add("--time-limit", type=options.positive, metavar="SECONDS", help="for each entry, instead of its own")

@@ -35,7 +35,9 @@ def run_with_death(mpi, *arguments, program="faults/death", **placement):
         "isend_before_connecting",
     ],
 )
-@pytest.mark.parametrize("cliques", [None, pytest.param(1, marks=pytest.mark.tcp)], ids=["remote", "neighbour"])
+@pytest.mark.parametrize(
+    "cliques", [None, pytest.param(1, marks=pytest.mark.tcp)], ids=["remote", "neighbour"]
+)
 def test_ferry_notices_a_killed_peer_by_itself(mpi, scenario, cliques):
     assert_survived(run_with_death(mpi, scenario, "unnoticed", cliques=cliques))
 

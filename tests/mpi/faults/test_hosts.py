@@ -181,7 +181,9 @@ def test_ranks_that_share_a_host_name_but_no_memory_use_the_network(cluster):
     cluster.link("eth0", *REAL)
     contain = f'[ $PMI_RANK = 0 ] || set -- nsenter --target={beta.holder.pid} --net "$@"; exec "$@"'
     inner = ["env", "-u", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "sh", "-c", contain, "sh"]
-    result = cluster.mpi.run("programs/traffic", "exchange", cliques=1, hosts="alpha", outer=alpha.enter, inner=inner)
+    result = cluster.mpi.run(
+        "programs/traffic", "exchange", cliques=1, hosts="alpha", outer=alpha.enter, inner=inner
+    )
     assert result.total("shm_messages") == 0 and result.total("tcp_connections_total") == 2, result
     # Ranks in different namespaces cannot agree on who speaks.
     warnings = result.log("warn")
