@@ -24,7 +24,7 @@ settings! {
     /// The largest message that goes over verbs without waiting for its receive.
     verbs_eager_limit: usize = "VERBS_EAGER_LIMIT", "16KiB", Size(0..=16 << 20), [];
     /// The largest message that goes through shared memory without waiting for its receive.
-    shm_eager_limit: usize = "SHM_EAGER_LIMIT", "65535", Size(0..=16 << 20), [];
+    shm_eager_limit: usize = "SHM_EAGER_LIMIT", "64KiB", Size(0..=16 << 20), [];
     /// Reach the ranks of this node through shared memory, and not over the network.
     shared_memory: bool = "SHARED_MEMORY", "on", Flag, [];
     /// Copy a neighbour's large messages straight out of its buffer, where the kernel allows that.

@@ -464,7 +464,12 @@ impl Transport for Network {
 
     #[inline(always)]
     fn claim_input(&mut self, peer: PeerId) -> bool {
-        self.carrier(peer) != Carrier::None && claim_readable(&mut self.signals, peer)
+        let carrier = self.carrier(peer);
+        let is_claimed = carrier != Carrier::None && claim_readable(&mut self.signals, peer);
+        if is_claimed && carrier == Carrier::Mailbox {
+            neighbours(&mut self.neighbours).mailboxes_mut().linger(peer);
+        }
+        is_claimed
     }
 
     #[inline(always)]

@@ -142,6 +142,7 @@ pub trait Transport: RemoteMemory {
     fn poll(&mut self, look: Look);
     fn next_signal(&mut self) -> Option<Signal>;
     /// Whether a peer may be read out of turn: it is connected, and no signal is ahead of its own, which this takes.
+    /// It may wait up to a microsecond for that peer's input.
     fn claim_input(&mut self, peer: PeerId) -> bool;
 
     /// Takes the stream's next bytes: any number into `direct`, which it returns, and what follows into the

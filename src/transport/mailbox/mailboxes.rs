@@ -18,6 +18,8 @@ const MAX_WATCHED: usize = 16;
 const QUOTA: u32 = 64;
 /// How many cells one read gathers.
 const BATCH: usize = 32;
+/// How often a blocking receive looks at its sender's next cell between polls: about as long as a round trip.
+const LINGER: usize = 1024;
 
 struct Mailbox<S> {
     peer: PeerId,
@@ -357,6 +359,17 @@ impl<S: Segment> Mailboxes<S> {
                 }
             }
             bits &= bits - 1;
+        }
+    }
+
+    /// Waits a moment for a neighbour's next chunk, as a whole poll would add a third to its latency.
+    #[inline(always)]
+    pub fn linger(&mut self, peer: PeerId) {
+        let inlet = &find(&mut self.mailboxes, peer).inlet;
+        for _ in 0..LINGER {
+            if inlet.peek(&self.own).is_some() {
+                break;
+            }
         }
     }
 
