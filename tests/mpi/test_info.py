@@ -257,7 +257,14 @@ class TestTwoDevices:
         seen = report("--check", status=DEGRADED, DEVICES="dark")
         assert "down" in finding(seen, "transport", "warning")
 
+    @staticmethod
+    def choices(**options):
+        return [report("--devices", "--local-rank", rank, **options)["rdma"]["chosen"] for rank in "012"]
+
     def test_ranks_spread_over_equal_ports(self, fabric):
+        fabric.cable()
+        assert self.choices(DEVICES="left,right") == ["left:1", "right:1", "left:1"]
+
+    def test_an_equal_port_that_reaches_no_other_is_passed_over(self, fabric):
         fabric.island("twin", "198.19.1.1")
-        chosen = [report("--devices", "--local-rank", rank)["rdma"]["chosen"] for rank in "012"]
-        assert chosen == ["rxe0:1", "twin:1", "rxe0:1"]
+        assert self.choices() == ["rxe0:1"] * 3

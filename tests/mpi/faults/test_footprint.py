@@ -18,7 +18,9 @@ def measure(mpi, *arguments, ranks=2):
 def test_cost_of_a_peer(mpi, ranks):
     pair, job = measure(mpi, "peers"), measure(mpi, "peers", ranks=ranks)
     never_contacted = (job["start_memory"] - pair["start_memory"]) / (ranks - 2)
-    connected = (job["all_memory"] - job["one_memory"]) / (ranks - 2) + never_contacted
+    # Rings are a fixed cost, which is paid as the first peers connect.
+    rings = job["all_pinned"] - job["one_pinned"]
+    connected = (job["all_memory"] - job["one_memory"] - rings) / (ranks - 2) + never_contacted
     print(
         f"\n{mpi.transport}, {ranks} ranks: {job['start_memory']} bytes after MPI_Init,"
         f" {never_contacted:.0f} for a peer never contacted, {connected:.0f} for a connected one;"
@@ -29,7 +31,7 @@ def test_cost_of_a_peer(mpi, ranks):
     assert pair["start_memory"] > 0 and never_contacted <= 256
     assert 0 < connected <= 8 << 10
     assert job["start_pinned"] == pair["start_pinned"]
-    assert job["all_pinned"] <= 8 << 20
+    assert job["all_pinned"] <= 8 << 20 and job["all_pinned"] - job["start_pinned"] <= 16 * (8 << 10)
     assert (job["all_pinned"] > 0) == (mpi.transport == "verbs")
 
 
