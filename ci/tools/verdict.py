@@ -7,6 +7,7 @@ from .testlist import Entry
 
 SUCCESS = re.compile(r"No [Ee]rrors")
 HARMLESS = re.compile(r"Test Passed|.*FORTRAN STOP.*")
+LOSS = re.compile(r"ferry\[\S+\] warn: lost (rank \d+ on|more peers,) .*")
 
 # CH3 cannot cancel a buffered send on any netmod. scancel tries that with four sizes.
 SCANCEL_AT_BEST = ["Failed to cancel an Ibsend request"] * 4 + ["Found 4 errors"]
@@ -25,6 +26,8 @@ def complaint(entry: Entry, outcome: Outcome) -> str:
         case "TestStatus" | "TestErrFatal":
             return status_complaint(outcome.status)
         case "TestStatusNoErrors":
+            # These tests end a rank on purpose, which ferry must report.
+            lines = [line for line in lines if not LOSS.fullmatch(line)]
             return status_complaint(outcome.status) or output_complaint(without_false_hangup(lines))
         case unknown:
             return f"its test list names the unknown resultTest {unknown}"

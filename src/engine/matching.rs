@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use super::host::{ANY, Envelope, Host, Request, Status};
 use super::queue::{Keyed, Position, Queue, View};
-use crate::memory::{ReceiveBuffer, copy_small};
+use crate::memory::{ReceiveBuffer, SendBuffer, copy_small};
 use crate::transport::PeerId;
 
 /// A source and a tag in one word. A wildcard is all ones, which no message can carry.
@@ -52,6 +52,23 @@ pub struct Receive {
 }
 
 impl Receive {
+    /// Copies as much as fits of a send of this process's own.
+    pub fn copy_from(&mut self, host: &mut impl Host, send: Request, data: &SendBuffer) {
+        self.buffer.truncate(data.len());
+        match (data.bytes(), self.buffer.bytes_mut()) {
+            (Some(bytes), _) => self.fill(host, bytes),
+            (None, Some([])) => {}
+            (None, Some(into)) => host.pack(send, into),
+            (None, None) => {
+                let mut piece = [0; 16 << 10];
+                while let len @ 1.. = self.buffer.len().min(piece.len()) {
+                    host.pack(send, &mut piece[..len]);
+                    self.fill(host, &piece[..len]);
+                }
+            }
+        }
+    }
+
     /// Stores the next bytes of the message, and drops those that do not fit.
     #[inline(always)]
     pub(super) fn fill(&mut self, host: &mut impl Host, bytes: &[u8]) {

@@ -3,7 +3,7 @@
 use super::frame::Frame;
 use super::host::{Envelope, Event, Host, Request, Status};
 use super::inbound::Consumers;
-use super::matching::{Body, Message, Receive};
+use super::matching::{Body, Message};
 use crate::memory::SendBuffer;
 use crate::transport::{PeerId, Transport};
 
@@ -60,21 +60,4 @@ pub fn cancel<T: Transport, H>(to: &mut Consumers<'_, T, H>, envelope: Envelope,
     to.outbox
         .answered(to.shared, PeerId::OWN, Frame::CancelAnswer { id, is_cancelled })
         .expect("it was asked");
-}
-
-/// Copies as much as fits of a send that has waited for its receive.
-pub fn copy(host: &mut impl Host, send: Request, data: &SendBuffer, receive: &mut Receive) {
-    receive.buffer.truncate(data.len());
-    match (data.bytes(), receive.buffer.bytes_mut()) {
-        (Some(bytes), _) => receive.fill(host, bytes),
-        (None, Some([])) => {}
-        (None, Some(into)) => host.pack(send, into),
-        (None, None) => {
-            let mut piece = [0; 4 * EAGER_LIMIT];
-            while let len @ 1.. = receive.buffer.len().min(piece.len()) {
-                host.pack(send, &mut piece[..len]);
-                receive.fill(host, &piece[..len]);
-            }
-        }
-    }
 }

@@ -6,7 +6,6 @@ use super::frame::Frame;
 use super::host::{Endpoint, Envelope, Event, Host, Request, Status};
 use super::matching::{Body, Contexts, Key, Message, Receive};
 use super::outbox::Outbox;
-use super::own;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
 use crate::per_peer::PerPeer;
@@ -182,7 +181,7 @@ impl Receives {
             }
             Body::Own { .. } => {
                 let (send, data) = outbox.unanswered().unmatched(PeerId::OWN, message.id);
-                own::copy(&mut shared.host, send, data, &mut receive);
+                receive.copy_from(&mut shared.host, send, data);
             }
             Body::Inline { .. } | Body::Heap { .. } => receive.fill(&mut shared.host, message.body.payload()),
         }

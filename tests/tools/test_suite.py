@@ -36,6 +36,12 @@ class Verdicts(unittest.TestCase):
         self.assertFalse(passes(0, ""))
         self.assertFalse(passes(0, "ferry[host:0] warn: anything\n No Errors\n"))
 
+    def test_a_lost_peer_is_expected_only_where_a_rank_dies(self):
+        loss = "ferry[host:0] warn: lost rank 1 on host: it has probably died\n No Errors\n"
+        self.assertTrue(passes(1, loss, result_test="TestStatusNoErrors"))
+        self.assertFalse(passes(0, loss))
+        self.assertFalse(passes(1, loss.replace("lost", "ignoring"), result_test="TestStatusNoErrors"))
+
     def test_a_job_that_must_fail_may_neither_succeed_nor_hang(self):
         for result_test in ("TestStatus", "TestErrFatal", "TestStatusNoErrors"):
             self.assertTrue(passes(1, " No Errors\n", result_test=result_test))
