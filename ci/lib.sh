@@ -67,6 +67,26 @@ need_rust() {
     need_packages build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev
 }
 
+# build_rust DIR: makes ferry-info, ferry.h and ferry_rust.obj there. In that object only ferry_* is global,
+# so that its copy of Rust's runtime cannot clash with that of a Rust program.
+build_rust() {
+    local stage=$1 target=${CARGO_TARGET_DIR:-$ROOT/target}
+    local release=$target/release build=(cargo rustc --release --locked --target-dir "$target")
+    cd "$ROOT"
+    # Optimising the tool would take longer than optimising the library, at every change.
+    "${build[@]}" --bin ferry-info -- -C opt-level=0 -C strip=symbols
+    "${build[@]}" --lib --crate-type staticlib
+    cp "$release/ferry-info" "$stage"
+    cp "$release/ferry.h" "$stage"
+    nm --defined-only --extern-only "$release/libferry.a" 2>/dev/null |
+        awk '$3 ~ /^ferry_/ { print $3 }' >"$stage/exports"
+    local roots
+    mapfile -t roots < <(sed 's/^/--undefined=/' "$stage/exports")
+    ld --relocatable --gc-sections --force-group-allocation "${roots[@]}" "$release/libferry.a" -o "$stage/all.o"
+    objcopy --keep-global-symbols "$stage/exports" --strip-debug \
+        --remove-section .llvmbc --remove-section .llvmcmd "$stage/all.o" "$stage/ferry_rust.obj"
+}
+
 # apt-get on private lists of this machine's own binary and source repositories. It needs no root,
 # and leaves the system's lists alone. The first call in a run brings the lists up to date.
 private_apt() {
@@ -125,4 +145,11 @@ need_mpich() {
     [[ -f $MPICH/share/ferry/build ]] || die "$MPICH was not installed by ci/install"
     MPICH_BUILD=$(head -n 1 "$MPICH/share/ferry/build")
     export MPICH MPICH_BUILD FERRY_MPICH=$MPICH
+}
+
+# Sets OPENMPI to target/openmpi, which holds the component for Debian's Open MPI, brought up to date.
+need_openmpi() {
+    OPENMPI=${FERRY_OPENMPI:-$ROOT/target/openmpi}
+    [[ ${FERRY_OPENMPI-} ]] || "$ROOT/ci/openmpi" --prefix "$OPENMPI" >/dev/null
+    export OPENMPI FERRY_OPENMPI=$OPENMPI
 }

@@ -156,7 +156,7 @@ fn mpi_t_outranks_the_environment_even_a_bad_one() {
     let index = config.entries.iter().position(|entry| entry.error.is_some()).unwrap();
     let mut write = |text| {
         config.entries[index].overwrite(text);
-        assert_eq!(config.entries[index].origin, Origin::MpiT);
+        assert_eq!(config.entries[index].origin, Origin::Host);
         config.settings().map(|settings| settings.requests)
     };
     assert_eq!((write("7"), write("")), (Ok(7), Ok(Settings::default().requests)));

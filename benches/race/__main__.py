@@ -46,6 +46,7 @@ def needs(options: Namespace) -> set[str]:
         return {"valgrind", *libraries} | ({"null-verbs"} if "verbs" in entrants else set())
     plans = [plan_for(options, transport) for transport in options.transports]
     libraries = {contender.library for plan in plans for contender in plan.contenders}
+    libraries |= {"mtl"} if options.host == "openmpi" else set()
     return libraries if options.smoke else libraries | {"gnuplot"}
 
 
@@ -86,7 +87,7 @@ def race(plan: Plan, options: Namespace, folder: Path) -> None:
     samples = samples_from_guest() if plan.transport == "verbs" else take_samples(plan)
     command = shlex.join(["ci/bench", *sys.argv[1:]])
     names = [contender.name for contender in plan.contenders]
-    results = Results(plan.transport, command, machine(), plan.pace.limit_seconds, names, [])
+    results = Results(plan.transport, command, machine(), plan.pace.limit_seconds, names, [], options.host)
     if options.smoke:
         results.samples.extend(samples)
         if unfinished := [sample.case for sample in results.samples if sample.seconds is None]:

@@ -18,7 +18,7 @@ PREFIX_VARIABLES = {"ferry": "FERRY_MPICH", "mpich5": "FERRY_BENCH_MPICH5"}
 
 OPEN_MPI = (
     "mpiexec.openmpi --allow-run-as-root --host localhost:2 --oversubscribe --bind-to none "
-    "--mca pml ob1 --mca osc pt2pt --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+    "--mca osc pt2pt --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
 )
 
 
@@ -44,7 +44,7 @@ class Contender:
 
     @property
     def is_ferry(self) -> bool:
-        return self.variables.get("MPIR_CVAR_NEMESIS_NETMOD") == "ferry"
+        return SETTING + "TRANSPORT" in self.variables
 
     @property
     def is_installed(self) -> bool:
@@ -58,8 +58,8 @@ class Contender:
             name: value for name, value in os.environ.items() if not name.startswith(TUNING_PREFIXES)
         }
         if not case.in_shared_memory:
-            return inherited | self.variables | {"MPIR_CVAR_NOLOCAL": "1"}
-        return inherited | self.variables | {"OMPI_MCA_btl": "vader,self"}
+            return inherited | self.variables | {"MPIR_CVAR_NOLOCAL": "1", "OMPI_MCA_mtl_ferry_shared_memory": "off"}
+        return inherited | self.variables | ({} if self.is_ferry else {"OMPI_MCA_btl": "vader,self"})
 
     def command(self, ranks: int, arguments: list[str]) -> list[str]:
         return self.launcher(ranks, [str(output_folder() / "bin" / self.library), *arguments])
@@ -80,10 +80,14 @@ class Contender:
         return [*launcher, *halves[0], ":", *halves[1]]
 
 
-def ferry(name: str, transport: str, settings: dict[str, str]) -> Contender:
+def ferry(name: str, host: str, transport: str, settings: dict[str, str]) -> Contender:
     # The log names the transport in use, and the counters show shared memory. Each run checks both.
     settings = settings | {"TRANSPORT": transport, "LOG": "info", "STATS": "1"}
     variables = {SETTING + key: value for key, value in settings.items()}
+    if host == "openmpi":
+        parameters = {"pml": "cm", "mtl": "ferry", "btl": "self", "mtl_ferry_interfaces": "lo"}
+        parameters["mca_base_component_path"] = os.environ.get("OMPI_MCA_mca_base_component_path", "")
+        return Contender(name, "openmpi", variables | {f"OMPI_MCA_{key}": it for key, it in parameters.items()})
     return Contender(name, "ferry", variables | {"MPIR_CVAR_NEMESIS_NETMOD": "ferry"})
 
 
@@ -99,6 +103,6 @@ def rivals(transport: str) -> list[Contender]:
         Contender("nemesis", "ferry", {"MPIR_CVAR_NEMESIS_NETMOD": "tcp"}),
         Contender("ucx", "mpich5", ucx | {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}),
         Contender("libfabric", "mpich5", libfabric),
-        Contender("openmpi", "openmpi", {"OMPI_MCA_btl": "tcp,self"}),
+        Contender("openmpi", "openmpi", {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}),
         Contender(FLOOR, "socket"),
     ]

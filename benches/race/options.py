@@ -21,7 +21,7 @@ contenders:
   ferry, control  the same library twice; a ratio inside their difference means nothing
   nemesis         MPICH's own TCP netmod, in the same build
   ucx, libfabric  MPICH 5 from conda-forge, through micromamba (or set FERRY_BENCH_MPICH5=PREFIX)
-  openmpi         Debian's Open MPI
+  openmpi         Debian's Open MPI, on ob1
   floor           a busy-polled socket pair; over verbs, ib_write_lat and ib_write_bw
 Over verbs, ucx is the only peer that runs.
 
@@ -81,6 +81,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("transport", nargs="?", choices=["tcp", "verbs"], help="only this one (default: both)")
+    add("--host", choices=["mpich", "openmpi"], default="mpich", help="openmpi races mtl_ferry against ob1")
     add("--contenders", type=contender_names, metavar="A,B", help="only these (default: all)")
     add("--cases", metavar="A,B", help="sets or single cases (default: targets)")
     add("--rounds", type=positive, metavar="N", help="default 11, over verbs 5; slow cases get at most 4")
@@ -133,6 +134,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(arguments)
     if options.keep_profiles and not options.instructions:
         parser.error("--keep-profiles needs --instructions")
+    if options.host == "openmpi":
+        if options.transport == "verbs" or options.instructions:
+            parser.error("--host openmpi races only over TCP and within a node, and counts no instructions")
+        options.transport = "tcp"
+        options.cases = options.cases or ("smoke" if options.smoke else "speed,shared-memory")
+        options.contenders = options.contenders or ([FERRY] if options.smoke else [FERRY, CONTROL, "openmpi"])
     if options.in_guest:
         options.transport = "verbs"
     options.transports = [options.transport] if options.transport else ["tcp", "verbs"]
@@ -178,10 +185,10 @@ def chosen_contenders(options: argparse.Namespace, transport: str) -> list[Conte
     def is_chosen(contender: Contender) -> bool:
         return options.contenders is None or contender.name in options.contenders
 
-    twins = [ferry(name, transport, options.set) for name in (FERRY, CONTROL)]
+    twins = [ferry(name, options.host, transport, options.set) for name in (FERRY, CONTROL)]
     variants = [
         ferry(
-            " ".join(f"{name}={value}" for name, value in variant.items()), transport, options.set | variant
+            " ".join(f"{name}={value}" for name, value in variant.items()), options.host, transport, options.set | variant
         )
         for variant in options.variant
     ]

@@ -3,7 +3,7 @@
 from .cases import TITLES, Case
 from .contenders import FERRY
 from .results import Results
-from .targets import TARGETS, judge
+from .targets import judge, targets_of
 
 WIRES = {"tcp": "TCP on loopback", "verbs": "Verbs on Soft-RoCE, in the guest (only ratios mean anything)"}
 
@@ -62,7 +62,7 @@ def print_ratios(results: Results) -> None:
 
 
 def print_targets(results: Results) -> None:
-    verdicts = [(goal, judge(goal, results)) for goal in TARGETS[results.transport]]
+    verdicts = [(goal, judge(goal, results)) for goal in targets_of(results)]
     rows = [
         [goal.case.title, it.rival, f"{goal.least_ratio:.2f}", f"{it.ratio:.2f}" if it.ratio else "", it.text]
         for goal, it in verdicts

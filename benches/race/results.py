@@ -28,6 +28,7 @@ class Results:
     limit_seconds: int
     contenders: list[str]
     samples: list[Sample]
+    host: str = "mpich"
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")

@@ -65,6 +65,18 @@ TARGETS = {
 }
 
 
+OPEN_MPI_TARGETS = [
+    target("pingpong:8", ["openmpi"], 1.2),
+    target("stream:8", ["openmpi"], 5),
+    target("stream:1m", ["openmpi"], 1),
+    *(target(case, ["openmpi"], 0.9) for case in NODE_SPEED),
+]
+
+
+def targets_of(results: Results) -> list[Target]:
+    return OPEN_MPI_TARGETS if results.host == "openmpi" else TARGETS[results.transport]
+
+
 @dataclass(frozen=True)
 class Verdict:
     text: str

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from .mpich import Launcher
+from .launcher import Launcher
 from .processes import Failure, run_main, stop_with_parent
 from .results import FAILED, PASSED, Result
 from .testlist import Entry

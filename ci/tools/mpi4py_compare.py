@@ -1,6 +1,7 @@
-"""Runs mpi4py's own tests on ferry and on MPICH's TCP netmod, and compares each rank's verdicts.
+"""Runs mpi4py's own tests on ferry and without it, and compares each rank's verdicts.
 
-mpi4py is built from its source distribution, in the cache. The verdicts on MPICH's netmod are kept there.
+mpi4py is built from its source distribution, in the cache. The verdicts of the baseline, MPICH's TCP
+netmod or Open MPI's ob1, are kept there.
 """
 
 import argparse
@@ -11,8 +12,9 @@ from collections import Counter
 from pathlib import Path
 
 from . import options
-from .mpich import Launcher, Mpich, shell
+from .launcher import HOSTS, Host, Launcher
 from .processes import Failure, run_main
+from .shell import shell
 
 VERSION = "3.1.6"
 SHA256 = "c8fa625e0f92b082ef955bfb52f19fa6691d29273d7d71135d295aa143dee6cb"
@@ -20,7 +22,7 @@ RANK_SCRIPT = Path(__file__).with_name("mpi4py_rank.py")
 TRIAL = "from mpi4py import MPI; world = MPI.COMM_WORLD; world.sendrecv(0, 1 - world.rank)"
 
 INSTALL = """
-folder=$1 prefix=$2 version=$3 hash=$4
+folder=$1 mpicc=$2 version=$3 hash=$4
 install_mpi4py() {
     cd "$folder"
     rm -rf venv "mpi4py-$version"
@@ -28,7 +30,8 @@ install_mpi4py() {
     venv/bin/pip install 'setuptools<70' wheel 'numpy<2'
     echo "mpi4py==$version --hash=sha256:$hash" >requirement.txt
     # Python's own -L would otherwise come first, and find any libmpi.so that the system has.
-    export MPICC=$prefix/bin/mpicc CFLAGS=-O0 LDFLAGS="-L$prefix/lib -Wl,-rpath,$prefix/lib"
+    libraries=$("$mpicc" -show | grep -o -- ' -L[^ ]*' | tr -d '\\n')
+    export MPICC=$mpicc CFLAGS=-O0 LDFLAGS="$libraries ${libraries//-L/-Wl,-rpath,}"
     venv/bin/pip download --no-deps --no-binary mpi4py --no-build-isolation --requirement requirement.txt
     tar --extract --no-same-owner --file "mpi4py-$version.tar.gz"
     venv/bin/pip install --no-deps --no-build-isolation --no-cache-dir "./mpi4py-$version"
@@ -42,13 +45,13 @@ Verdicts = dict[str, str]
 
 
 class Mpi4py:
-    def __init__(self, mpich: Mpich, placement: str, time_limit: int) -> None:
-        self.folder = mpich.build / f"mpi4py-{VERSION}"
-        shell(INSTALL, self.folder, mpich.prefix, VERSION, SHA256)
+    def __init__(self, host: Host, placement: str, time_limit: int) -> None:
+        self.folder = host.build / f"mpi4py-{VERSION}"
+        shell(INSTALL, self.folder, host.mpicc, VERSION, SHA256)
         self.python = str(self.folder / "venv/bin/python")
         self.tests = self.folder / f"mpi4py-{VERSION}/test"
-        self.ferry = Launcher(mpich, "tcp", placement)
-        self.netmod = Launcher(mpich, "mpich", placement)
+        self.ferry = Launcher(host, "tcp", placement)
+        self.without = Launcher(host, host.baseline, placement)
         self.time_limit = time_limit
 
     def modules(self) -> list[str]:
@@ -70,10 +73,10 @@ class Mpi4py:
             }
 
     def baseline(self, module: str, ranks: int, anew: bool) -> Verdicts:
-        kept = self.folder / f"baseline/{self.netmod.placement}-{module}-{ranks}.json"
+        kept = self.folder / f"baseline/{self.without.placement}-{module}-{ranks}.json"
         if anew or not kept.exists():
             kept.parent.mkdir(exist_ok=True)
-            kept.write_text(json.dumps(self.run(self.netmod, module, ranks)))
+            kept.write_text(json.dumps(self.run(self.without, module, ranks)))
         verdicts: Verdicts = json.loads(kept.read_text())
         return verdicts
 
@@ -81,11 +84,12 @@ class Mpi4py:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ci/mpi4py", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
+    add("--host", choices=HOSTS, default="mpich", help="the MPI library")
     add("--placement", choices=("nolocal", "node"), default="nolocal", help="over TCP, or on one node")
     add("--ranks", type=options.positive, action="append", metavar="N", help="default: 2, then 3")
     add("--filter", type=options.pattern, default="", metavar="REGEX", help="only these test modules")
     add("--time-limit", type=options.positive, default=300, metavar="SECONDS", help="for each module")
-    add("--new-baseline", action="store_true", help="run MPICH's netmod again, though its verdicts are kept")
+    add("--new-baseline", action="store_true", help="run the baseline again, though its verdicts are kept")
     add("--baseline-only", action="store_true", help="do not run ferry")
     return parser.parse_args()
 
@@ -105,7 +109,7 @@ def compare(mpi4py: Mpi4py, modules: list[str], ranks: int, arguments: argparse.
             continue
         totals.update(found.values())
         differences += [
-            f"{test}: {found.get(test, 'absent')} on ferry, {expected.get(test, 'absent')} on MPICH's netmod"
+            f"{test}: {found.get(test, 'absent')} on ferry, {expected.get(test, 'absent')} without"
             for test in sorted(expected | found)
             if expected.get(test) != found.get(test)
         ]
@@ -117,15 +121,15 @@ def compare(mpi4py: Mpi4py, modules: list[str], ranks: int, arguments: argparse.
 
 def main() -> int:
     arguments = parse_arguments()
-    mpi4py = Mpi4py(Mpich.find(), arguments.placement, arguments.time_limit)
+    mpi4py = Mpi4py(HOSTS[arguments.host].find(), arguments.placement, arguments.time_limit)
     modules = [module for module in mpi4py.modules() if arguments.filter.search(module)]
     if not modules:
         raise Failure(f"--filter matches none of: {' '.join(mpi4py.modules())}")
-    for launcher in [mpi4py.netmod] + [mpi4py.ferry] * (not arguments.baseline_only):
+    for launcher in [mpi4py.without] + [mpi4py.ferry] * (not arguments.baseline_only):
         launcher.prove_path([mpi4py.python, "-c", TRIAL], mpi4py.folder / "venv")
     differences = sum(compare(mpi4py, modules, ranks, arguments) for ranks in arguments.ranks or (2, 3))
     if not arguments.baseline_only:
-        print(f"{differences} differences from MPICH's netmod")
+        print(f"{differences} differences from the baseline")
     return int(differences > 0)
 
 

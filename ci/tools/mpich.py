@@ -1,14 +1,13 @@
 """The MPICH under test, and how a job is put on one of its transports."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from .processes import Failure, Outcome, helper, run_job
+from .processes import Failure
+from .shell import CI, shell
 
-CI = Path(__file__).resolve().parent.parent
 FERRY = "MPIR_CVAR_NEMESIS_FERRY_"
 TRANSPORTS = {
     "tcp": {"MPIR_CVAR_NEMESIS_NETMOD": "ferry", FERRY + "TRANSPORT": "tcp"},
@@ -22,17 +21,9 @@ PLACEMENTS = {
 }
 
 
-def shell(script: str, *arguments: str | Path) -> str:
-    """Runs a script that may use ci/lib.sh, and returns its output. It reports its own failure."""
-    with helper(["bash", "-c", f'source "$1" && shift; {script}', "ci", CI / "lib.sh", *arguments]) as bash:
-        output = bash.communicate()[0]
-    if bash.returncode != 0:
-        raise SystemExit(bash.returncode)
-    return output
-
-
 @dataclass(frozen=True)
 class Mpich:
+    baseline: ClassVar[str] = "mpich"
     prefix: Path
     build: Path
 
@@ -53,52 +44,17 @@ class Mpich:
             )
         return library
 
+    @property
+    def mpicc(self) -> Path:
+        return self.prefix / "bin/mpicc"
 
-@dataclass(frozen=True)
-class Launcher:
-    mpich: Mpich
-    transport: str
-    placement: str
-    settings: Mapping[str, str] = field(default_factory=dict)
-
-    def run(
-        self, ranks: int, words: Sequence[str], environment: Mapping[str, str], folder: Path, limit: float
-    ) -> Outcome:
-        """Runs `mpiexec -n RANKS WORDS`. What the run is about outweighs the job's own environment."""
-        programs = self.mpich.prefix / "bin"
+    def mpiexec(self, transport: str) -> list[str]:
         # The guest has no network to keep out of, and its own name is the address of rxe0.
-        hosts = [] if self.transport == "verbs" else ["-hosts", "127.0.0.1"]
-        whole_environment = {
-            "HWLOC_PLUGINS_PATH": "/nonexistent",  # loading them takes longer than most tests
-            **os.environ,
-            "PATH": f"{programs}:{os.environ['PATH']}",
-            **environment,
-            **TRANSPORTS[self.transport],
-            **PLACEMENTS[self.placement],
-            **self.settings,
-        }
-        if self.transport == "mpich":
-            whole_environment.setdefault("LD_PRELOAD", str(self.mpich.preload("yield")))
-        command = [str(programs / "mpiexec"), *hosts, "-n", str(ranks), *words]
-        return run_job(command, whole_environment, folder, limit)
+        hosts = [] if transport == "verbs" else ["-hosts", "127.0.0.1"]
+        return [str(self.prefix / "bin/mpiexec"), *hosts]
 
-    def prove_path(self, words: Sequence[str], folder: Path) -> None:
-        """Runs a program in which two ranks exchange a message, and checks what carried it."""
-        settings = {**self.settings, FERRY + "LOG": "info", FERRY + "STATS": "1"}
-        outcome = Launcher(self.mpich, self.transport, self.placement, settings).run(
-            2, words, {}, folder, 120
-        )
-        reported = re.findall(r"\btransport=(\w+)", outcome.output)
-        ferry_sent = re.search(r"ferry_(eager|rendezvous)_messages=[1-9]", outcome.output)
-        if self.transport == "mpich":
-            proven = not reported and not ferry_sent
-        else:
-            proven = reported == [self.transport] * 2 and bool(ferry_sent)
-            proven &= bool(re.search(r"ferry_shm_messages=[1-9]", outcome.output)) == (
-                self.placement == "node"
-            )
-        if outcome.status != 0 or not proven:
-            raise Failure(
-                f"a trial job did not show its messages on the transport {self.transport}, "
-                f"placed {self.placement}. Its status was {outcome.status}, and its output:\n{outcome.output}"
-            )
+    def variables(self, transport: str, placement: str) -> dict[str, str]:
+        variables = TRANSPORTS[transport] | PLACEMENTS[placement]
+        if transport == self.baseline and "LD_PRELOAD" not in os.environ:
+            variables["LD_PRELOAD"] = str(self.preload("yield"))
+        return variables | {"PATH": f"{self.prefix}/bin:{os.environ['PATH']}"}

@@ -1,4 +1,4 @@
-"""Builds the programs of MPICH's test suite, beside the MPICH that they test."""
+"""Builds the programs of MPICH's test suite, for either host."""
 
 import contextlib
 import fcntl
@@ -6,9 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .mpich import Mpich, shell
+from .launcher import Host
+from .mpich import Mpich
+from .openmpi import OpenMpi
+from .shell import shell
 
 WRAPPERS = {"CC": "mpicc", "CXX": "mpicxx", "F77": "mpif77", "FC": "mpifort"}
+OPEN_MPI_OPTIONS = [
+    *(f"CC={OpenMpi.mpicc}", f"MPICC={OpenMpi.mpicc}", "MPIEXEC=mpiexec.openmpi"),
+    *("--enable-strictmpi", "--disable-fortran", "--disable-cxx"),
+    # The datatype pools call functions that MPI 3 removed, and that Open MPI only hides.
+    "CPPFLAGS=-DOMPI_OMIT_MPI1_COMPAT_DECLS=0",
+]
 CONFIGURE = 'cd "$1" && step "Configuring MPICH\'s tests (about a minute)" "${@:2}"'
 
 # The common libraries come first, or the Makefiles of several folders would race to build them.
@@ -23,15 +32,25 @@ cd "$1" && step "Building $2 of MPICH's test programs" build "${@:3}"
 """
 
 
+def mpich_options(prefix: Path) -> list[str]:
+    return [
+        # Only as a part of MPICH's own build does configure offer the Fortran 2008 tests.
+        *("FROM_MPICH=yes", f"--prefix={prefix}", f"--with-mpi={prefix}"),
+        *(f"{name}={prefix}/bin/{wrapper}" for name, wrapper in WRAPPERS.items()),
+        "--enable-fortran=all" if (prefix / "bin/mpifort").exists() else "--disable-fortran",
+        "--enable-cxx" if (prefix / "bin/mpicxx").exists() else "--disable-cxx",
+    ]
+
+
 class Programs:
-    def __init__(self, mpich: Mpich) -> None:
-        self.prefix = mpich.prefix
+    def __init__(self, mpich: Mpich, host: Host) -> None:
+        self.host = host
         self.source = mpich.build / "source/test/mpi"
-        self.folder = mpich.build / "tests"
+        self.folder = host.build / "tests"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / ".lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
@@ -42,11 +61,7 @@ class Programs:
             return
         command = [
             *("env", "nameserv_name=hydra", str(self.source / "configure")),
-            # Only as a part of MPICH's own build does configure offer the Fortran 2008 tests.
-            *("FROM_MPICH=yes", f"--prefix={self.prefix}", f"--with-mpi={self.prefix}"),
-            *(f"{name}={self.prefix}/bin/{wrapper}" for name, wrapper in WRAPPERS.items()),
-            "--enable-fortran=all" if (self.prefix / "bin/mpifort").exists() else "--disable-fortran",
-            "--enable-cxx" if (self.prefix / "bin/mpicxx").exists() else "--disable-cxx",
+            *(mpich_options(self.host.prefix) if isinstance(self.host, Mpich) else OPEN_MPI_OPTIONS),
             *("--enable-threads=multiple", "--disable-part", "--disable-shared"),
             *("--disable-maintainer-mode", "--disable-dependency-tracking"),
         ]

@@ -14,11 +14,14 @@ from pathlib import Path
 
 from . import options, selection
 from .batch import TRIAL_PROGRAM, Plan
-from .mpich import CI, PLACEMENTS, TRANSPORTS, Launcher, Mpich
+from .launcher import HOSTS, Launcher
+from .mpich import PLACEMENTS, TRANSPORTS, Mpich
+from .openmpi import OpenMpi
 from .processes import Failure, helper, run_main
 from .programs import Programs
 from .results import FAILED, LEFT_OUT, NOT_RUN, PASSED, XFAIL, Result, Results, print_report, read_file
 from .selection import LISTS, NameList
+from .shell import CI
 from .testlist import Entry, TestLists
 
 GUEST_TIME_LIMIT = 300
@@ -39,7 +42,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--failed-in", type=Path, metavar="FILE", help="only entries that failed in this results file")
 
     add = parser.add_argument_group("how they run").add_argument
-    add("--transport", choices=TRANSPORTS, default="tcp", help="verbs is in the guest; mpich is not ferry")
+    add("--host", choices=HOSTS, default="mpich", help="openmpi runs the programs that compile there")
+    transports = [*TRANSPORTS, OpenMpi.baseline]
+    add("--transport", choices=transports, default="tcp", help="verbs is in the guest; mpich and ob1 are not ferry")
     add("--card", choices=CARDS, help="with verbs, run under the stand-in for this card")
     add("--placement", choices=PLACEMENTS, default="nolocal", help="one node, two cliques, or each alone")
     add("--env", type=options.setting, action="append", default=[], metavar="NAME=VALUE", help="for each job")
@@ -63,6 +68,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--resume and --rerun-failed need --results FILE")
     if arguments.results and arguments.results.exists() and not continuing:
         parser.error(f"{arguments.results} exists: add --resume or --rerun-failed, or remove it")
+    if arguments.transport not in ("tcp", "verbs", HOSTS[arguments.host].baseline):
+        parser.error(f"--transport {arguments.transport} is not one of --host {arguments.host}")
     if arguments.card and arguments.transport != "verbs":
         parser.error("--card needs --transport verbs")
     if arguments.transport != "verbs" and any(word.startswith("--guest-") for word in sys.argv):
@@ -115,13 +122,13 @@ def guest_command(arguments: argparse.Namespace, mpich: Mpich) -> list[str | Pat
     return [*guest, "setarch", "--addr-no-randomize"]
 
 
-def run_plan(plan: Plan, arguments: argparse.Namespace, results: Results) -> int:
+def run_plan(plan: Plan, arguments: argparse.Namespace, mpich: Mpich, results: Results) -> int:
     with tempfile.NamedTemporaryFile(prefix="ferry-plan-") as file:
         pickle.dump(plan, file)
         file.flush()
         command: list[str | Path] = [sys.executable, "-m", "tools.batch", file.name]
         if plan.launcher.transport == "verbs":
-            command = [*guest_command(arguments, plan.launcher.mpich), *command]
+            command = [*guest_command(arguments, mpich), *command]
         print(
             f"==> Running {len(plan.entries)} entries: {arguments.transport}, {arguments.placement}",
             flush=True,
@@ -146,7 +153,8 @@ def report(entries: Sequence[Entry], set_aside: dict[str, str], results: Results
 def main() -> int:
     arguments = parse_arguments()
     mpich = Mpich.find()
-    programs = Programs(mpich)
+    host = OpenMpi.find() if arguments.host == "openmpi" else mpich
+    programs = Programs(mpich, host)
     programs.configure()
     entries, set_aside = choose(arguments, programs)
     wanted = [entry for entry in entries if entry.name not in set_aside]
@@ -157,9 +165,15 @@ def main() -> int:
     if arguments.build_only:
         return 0
 
-    launcher = Launcher(mpich, arguments.transport, arguments.placement, dict(arguments.env))
+    if host is not mpich:
+        set_aside |= {entry.name: LEFT_OUT for entry in wanted if not programs.path(entry.program).exists()}
+        wanted = [entry for entry in wanted if entry.name not in set_aside]
+
+    launcher = Launcher(host, arguments.transport, arguments.placement, dict(arguments.env))
     conditions = {"transport": launcher.transport, "placement": launcher.placement, "env": launcher.settings}
-    results = Results(arguments.results, conditions | ({"card": arguments.card} if arguments.card else {}))
+    conditions |= {"card": arguments.card} if arguments.card else {}
+    conditions |= {"host": arguments.host} if host is not mpich else {}
+    results = Results(arguments.results, conditions)
     open_verdicts = (NOT_RUN, FAILED) if arguments.rerun_failed else (NOT_RUN,)
     to_run = [entry for entry in wanted if results.of(entry).verdict in open_verdicts]
     time_limit = arguments.time_limit or (GUEST_TIME_LIMIT if launcher.transport == "verbs" else None)
@@ -168,7 +182,7 @@ def main() -> int:
 
     plan = Plan(launcher, programs.folder, to_run, arguments.jobs)
     try:
-        status = run_plan(plan, arguments, results) if to_run else 0
+        status = run_plan(plan, arguments, mpich, results) if to_run else 0
     finally:
         report(entries, set_aside, results)
     return int(status != 0 or any(results.of(entry).verdict != PASSED for entry in wanted))

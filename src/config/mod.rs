@@ -1,6 +1,7 @@
 //! Settings: where each value comes from, and what it means. The table itself is `cvars/table.rs`.
 
 mod devices;
+mod dialect;
 mod interfaces;
 mod list;
 mod mxm;
@@ -11,6 +12,7 @@ mod value;
 use std::collections::BTreeMap;
 
 pub use devices::DeviceFilter;
+pub use dialect::{Dialect, named};
 pub use interfaces::InterfaceFilter;
 pub use names::spellings;
 pub use subnet::Subnet;
@@ -27,6 +29,13 @@ pub struct Spec {
     pub kind: Kind,
     pub aliases: &'static [Alias],
     pub help: &'static str,
+}
+
+impl Spec {
+    /// The name without its prefix, as in `TRANSPORT`.
+    pub fn ending(&self) -> &'static str {
+        &self.name[PREFIX.len()..]
+    }
 }
 
 /// Another name for a setting. It counts where ferry's own name is unset.
@@ -99,7 +108,8 @@ pub enum Origin {
     Default,
     /// The environment variable of this name.
     Variable(String),
-    MpiT,
+    /// MPI_T, or an MCA parameter.
+    Host,
 }
 
 /// A setting as this process sees it.
@@ -145,10 +155,10 @@ impl Entry {
         };
     }
 
-    /// Takes a value written through MPI_T, which outranks the environment.
+    /// Takes a value that the host was given, which outranks the environment.
     pub fn overwrite(&mut self, text: &str) {
         let text = if value::tidy(text).is_empty() { self.spec.default } else { text };
-        self.set(Origin::MpiT, self.spec.name, text, mxm::unchanged);
+        self.set(Origin::Host, &named(self.spec.ending()), text, mxm::unchanged);
     }
 }
 

@@ -1,9 +1,12 @@
 //! The names that settings answer to, and warnings about those that look like one and are not.
 
-use super::{PREFIX, SPECS};
+use super::{Dialect, SPECS, Spec, named};
 
 /// MPICH reads each control variable under these prefixes. The first one that is set wins.
 const PREFIXES: [&str; 3] = ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_"];
+
+/// How `mpirun` hands an MCA parameter to a rank.
+const MCA_VARIABLE: &str = "OMPI_MCA_";
 
 pub fn spellings(name: &str) -> impl Iterator<Item = String> {
     let all = match name.strip_prefix(PREFIXES[0]) {
@@ -16,13 +19,18 @@ pub fn spellings(name: &str) -> impl Iterator<Item = String> {
 fn is_known(name: &str) -> bool {
     let names =
         SPECS.iter().flat_map(|spec| spec.aliases.iter().map(|alias| alias.name()).chain([spec.name]));
-    names.flat_map(spellings).any(|known| known == name)
+    let parameters = SPECS.iter().map(|spec| format!("{MCA_VARIABLE}{}", named(spec.ending())));
+    names.flat_map(spellings).chain(parameters).any(|known| known == name)
 }
 
-fn nearest(ending: &str) -> &'static str {
-    let likeness = |name: &str| strsim::jaro_winkler(ending, &name[PREFIX.len()..]);
-    let names = SPECS.iter().map(|spec| spec.name);
-    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows")
+fn is_meant_for_host(name: &str) -> bool {
+    name.starts_with("MPI") || (Dialect::current() == Dialect::OpenMpi && name.starts_with(MCA_VARIABLE))
+}
+
+fn nearest(ending: &str) -> String {
+    let likeness = |other: &str| strsim::jaro_winkler(ending, other);
+    let endings = SPECS.iter().map(Spec::ending);
+    named(endings.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows"))
 }
 
 pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
@@ -32,12 +40,13 @@ pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
         let upper = name.to_ascii_uppercase();
         let is_mxm = name.starts_with("MXM_") || name.contains("_NEMESIS_MXM_");
         let ending =
-            upper.split_once("_FERRY_").filter(|_| upper.starts_with("MPI")).map(|(_, ending)| ending);
+            upper.split_once("_FERRY_").filter(|_| is_meant_for_host(&upper)).map(|(_, ending)| ending);
         if (!is_mxm && ending.is_none()) || is_known(name) {
             continue;
         }
         match ending {
             Some(ending) => {
+                let name = name.strip_prefix(MCA_VARIABLE).unwrap_or(name);
                 warnings.push(format!("{name} is not a setting. Did you mean {}?", nearest(ending)))
             }
             None => ignored.push(name.as_str()),

@@ -57,6 +57,16 @@ pub extern "C" fn ferry_error() -> *const c_char {
     state::message()
 }
 
+/// Prints an error for a host whose own errors carry no text. It works whether or not ferry is running.
+///
+/// # Safety
+/// `cause` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_report_error(cause: *const c_char) {
+    // SAFETY: the caller's promise.
+    crate::report::print("error", unsafe { text(cause) }.unwrap_or_default());
+}
+
 /// Returns this process's card, which is good until `ferry_finalize`; or null, having left nothing behind.
 ///
 /// # Safety

@@ -1,4 +1,4 @@
-//! Describes the settings and the counters to the host, which shows them through MPI_T.
+//! Describes the settings and the counters to the host, which shows them through MPI_T or as MCA parameters.
 
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
@@ -8,7 +8,7 @@ use once_cell::sync::Lazy;
 
 use super::state::{self, RUNTIME, lock};
 use super::types::{c_text, text};
-use crate::config::{Alias, Config, SPECS, Value};
+use crate::config::{Alias, Config, Dialect, SPECS, Spec, Value};
 use crate::runtime::{counters, guarded};
 use crate::stats::VARIABLES;
 
@@ -25,15 +25,24 @@ struct Control {
 static CONTROLS: Lazy<Vec<Control>> = Lazy::new(|| {
     let rows = SPECS.iter().enumerate().flat_map(|(row, spec)| {
         let aliases = spec.aliases.iter().filter(|alias| matches!(alias, Alias::Cvar(_))).map(Alias::name);
-        let help = format!("{} Allowed: {}.", spec.help, spec.kind);
         [spec.name].into_iter().chain(aliases).map(move |name| Control {
             row,
             name: c_text(name),
-            help: c_text(&help),
+            help: c_text(&help(spec)),
         })
     });
     rows.collect()
 });
+
+/// Each setting's name, help and default, as an MCA parameter.
+static PARAMETERS: Lazy<Vec<[CString; 3]>> = Lazy::new(|| {
+    let texts = |spec: &Spec| [&spec.ending().to_ascii_lowercase(), &help(spec), spec.default].map(c_text);
+    SPECS.iter().map(texts).collect()
+});
+
+fn help(spec: &Spec) -> String {
+    format!("{} Allowed: {}.", spec.help, spec.kind)
+}
 
 #[repr(C)]
 pub enum FerryType {
@@ -52,6 +61,14 @@ pub struct FerrySetting {
     /// The value, from the environment or by default. `text` is good until the next call.
     pub number: i64,
     pub text: *const c_char,
+}
+
+/// A setting for a host that keeps it as text. The name has no prefix.
+#[repr(C)]
+pub struct FerryParameter {
+    pub name: *const c_char,
+    pub help: *const c_char,
+    pub initial: *const c_char,
 }
 
 #[repr(C)]
@@ -84,7 +101,20 @@ pub extern "C" fn ferry_setting(index: usize, out: &mut MaybeUninit<FerrySetting
     described.map(|setting| out.write(setting)).is_some()
 }
 
-/// Takes a value that was written through MPI_T. If it is bad, `ferry_init` says so.
+/// Has messages name settings as MCA parameters. Call it first.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_speak_open_mpi() {
+    Dialect::OpenMpi.adopt();
+}
+
+/// Describes the setting of one row. False past the last.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_parameter(row: usize, out: &mut MaybeUninit<FerryParameter>) -> bool {
+    let texts = PARAMETERS.get(row).map(|texts| texts.each_ref().map(|text| text.as_ptr()));
+    texts.map(|[name, help, initial]| out.write(FerryParameter { name, help, initial })).is_some()
+}
+
+/// Takes a value that the host was given. If it is bad, `ferry_init` says so.
 ///
 /// # Safety
 /// `value` must be a C string.

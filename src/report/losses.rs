@@ -3,6 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::claim::Claim;
+use crate::config::named;
 
 /// How many lost peers a node's ranks name in one minute.
 const MAX_NAMED: u32 = 3;
@@ -24,7 +25,7 @@ impl Losses {
         let is_heard = log::log_enabled!(log::Level::Warn);
         match is_heard.then(|| self.take_line(job, peer)).flatten() {
             Some(MAX_NAMED) => {
-                log::warn!("lost more peers, which LOG=info names; the first is {peer}: {cause}")
+                log::warn!("lost more peers, which {}=info names; the first is {peer}: {cause}", named("LOG"))
             }
             Some(_) => log::warn!("lost {peer}: {cause}"),
             None => log::info!("lost {peer}: {cause}"),

@@ -7,7 +7,7 @@ use super::counters;
 use super::lock::{Halt, Lock};
 use super::waiting::{Round, Wait, Waiting};
 use crate::card::Card;
-use crate::config::{Config, Settings};
+use crate::config::{Config, Dialect, Settings};
 use crate::engine::{Endpoint, Engine, Envelope, Host, Miss, Status};
 use crate::launcher::{self, World};
 use crate::process::descriptor::sparing_standard_streams;
@@ -56,14 +56,21 @@ impl<H: Host + Send> Runtime<H> {
         let Launch { group, world, local_rank, node_ranks, wishes, ignored_tag_bits } = launch;
         let settings = config.settings()?;
         report::start_logging(&settings.log, world.rank);
-        launcher::warning(world, |name| std::env::var(name).ok()).inspect(|text| log::warn!("{text}"));
+        let is_mpich = Dialect::current() == Dialect::Mpich;
+        if is_mpich {
+            launcher::warning(world, |name| std::env::var(name).ok()).inspect(|text| log::warn!("{text}"));
+        }
         let mut notices = Notices::new(&group);
         config.warnings.into_iter().for_each(|warning| notices.add_early(warning));
         let opened = sparing_standard_streams(|| {
             Network::open(&settings, &wishes, &Placement::here(local_rank), node_ranks, notices)
         });
-        // A host may cut a long error short, so the log gets it whole.
-        let network = opened.inspect_err(|error| log::error!("{error}"))?;
+        // MPICH cuts a long error short, so the log gets it whole.
+        let network = opened.inspect_err(|error| {
+            if is_mpich {
+                log::error!("{error}")
+            }
+        })?;
         log::info!("{}", network.describe());
         let card = network.card().clone();
         let is_installed = home.install(Self {

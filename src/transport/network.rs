@@ -24,7 +24,7 @@ use super::traits::*;
 use super::verbs::placement::Placement;
 use super::verbs::{self, Rail, ReliableWire, Unavailable};
 use crate::card::{Card, Secret};
-use crate::config::{PREFIX, Settings, TransportChoice};
+use crate::config::{Settings, TransportChoice, named};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::per_peer::PerPeer;
 use crate::report::Notices;
@@ -83,7 +83,7 @@ pub struct Network {
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    #[error("{PREFIX}TRANSPORT is verbs, but {0}")]
+    #[error("{name} is verbs, but {0}", name = named("TRANSPORT"))]
     Verbs(#[from] Unavailable),
     #[error(transparent)]
     Listen(#[from] ListenError),
@@ -102,7 +102,7 @@ fn open_rail(
     notices: &mut Notices,
 ) -> Result<Result<Box<Rail>, String>, Unavailable> {
     if settings.transport == TransportChoice::Tcp {
-        return Ok(Err(format!("{PREFIX}TRANSPORT is tcp")));
+        return Ok(Err(format!("{} is tcp", named("TRANSPORT"))));
     }
     match verbs::open(settings, placement, notices) {
         Ok(rail) => Ok(Ok(Box::new(rail))),
@@ -306,7 +306,8 @@ impl Network {
             self.sentinels.add(peer, socket);
             if let Some(mtu) = narrowed_to {
                 self.notices.once("narrow path", || {
-                    format!("the path to {whom} loses large packets, so it uses an MTU of {mtu}: mend it, or set {PREFIX}MTU")
+                    let name = named("MTU");
+                    format!("the path to {whom} loses large packets, so it uses an MTU of {mtu}: mend it, or set {name}")
                 });
             }
             return self.rail.iter_mut().for_each(|rail| rail.open(peer, &mut self.signals));

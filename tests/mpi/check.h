@@ -109,6 +109,11 @@ static inline long long pvar(const char *name)
         CHECK_EQ(MPI_T_pvar_session_create(&session), MPI_SUCCESS);
         started = true;
     }
+#ifdef OPEN_MPI
+    char prefixed[100];
+    snprintf(prefixed, sizeof prefixed, "mtl_%s", name);
+    name = prefixed;
+#endif
     CHECK_THAT(MPI_T_pvar_get_index(name, MPI_T_PVAR_CLASS_COUNTER, &index) == MPI_SUCCESS ||
                MPI_T_pvar_get_index(name, MPI_T_PVAR_CLASS_LEVEL, &index) == MPI_SUCCESS,
                "there is no performance variable %s", name);

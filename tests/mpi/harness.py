@@ -96,7 +96,7 @@ class Job:
         self.deadline = time.monotonic() + timeout
         self.prove = prove
         self.files = stem.with_suffix(".out"), stem.with_suffix(".err")
-        tuning = ("MPIR_CVAR_", "MPIR_PARAM_", "MPICH_", "MXM_")
+        tuning = ("MPIR_CVAR_", "MPIR_PARAM_", "MPICH_", "MXM_", "OMPI_")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
         with self.files[0].open("w") as stdout, self.files[1].open("w") as stderr:
             self.process = subprocess.Popen(

@@ -47,6 +47,16 @@ def test_vectors(mpi, settings):
     mpi.run("programs/vectors", "there_and_back" if mpi.transport == "mpich" else "all", settings=settings)
 
 
+@mark.tcp
+def test_wide_elements_and_lower_bounds(mpi):
+    mpi.run("programs/datatypes", "all")
+
+
+@mark.tcp
+def test_threads_exchange_at_once(mpi):
+    mpi.run("programs/concurrent", "ring", 500, ranks=3)
+
+
 @mark.verbs
 def test_streams_cross_with_the_smallest_pools(mpi):
     """What the guest has time for: streamed messages and strided packets, both ways at once."""

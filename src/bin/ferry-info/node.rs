@@ -81,7 +81,7 @@ impl From<&Entry> for Setting {
             origin: match origin {
                 Origin::Default => "default".into(),
                 Origin::Variable(name) => name.clone(),
-                Origin::MpiT => "MPI_T".into(),
+                Origin::Host => "MPI_T".into(),
             },
             allowed: spec.kind.to_string(),
             aliases: spec.aliases.iter().map(|alias| alias.name()).collect(),

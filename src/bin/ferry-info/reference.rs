@@ -1,6 +1,6 @@
 //! The page docs/settings.md: `reference.md`, with its two tables filled in from the code.
 
-use ferry::config::{PREFIX, SPECS, Spec};
+use ferry::config::{SPECS, Spec};
 use ferry::stats::{VARIABLES, Variable};
 
 pub fn markdown() -> String {
@@ -13,7 +13,7 @@ fn setting(spec: &Spec) -> String {
     let default = if spec.default.is_empty() { "empty".into() } else { format!("`{}`", spec.default) };
     let aliases: Vec<_> = spec.aliases.iter().map(|alias| format!("`{}`", alias.name())).collect();
     let also = if aliases.is_empty() { String::new() } else { format!(" Also {}.", aliases.join(", ")) };
-    format!("| `{}` | {default} | {} | {}{also} |\n", &spec.name[PREFIX.len()..], spec.kind, spec.help)
+    format!("| `{}` | {default} | {} | {}{also} |\n", spec.ending(), spec.kind, spec.help)
 }
 
 fn variable(variable: &Variable) -> String {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::format::{Reader, Reply, Sequel, encode, malformed};
 use super::retries::Retries;
-use crate::config::PREFIX;
+use crate::config::named;
 use crate::transport::verbs::{Address, Setback};
 
 /// To be carried out in order. `Open` and `Fail` end the dialogue.
@@ -172,7 +172,7 @@ impl Dialogue {
 
     fn give_up(&self, setback: Setback) -> Action {
         if self.requires_verbs {
-            Action::Fail(format!("{PREFIX}TRANSPORT is verbs, but {setback}"))
+            Action::Fail(format!("{} is verbs, but {setback}", named("TRANSPORT")))
         } else {
             Action::Open(Err(setback))
         }

@@ -11,7 +11,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::interfaces::Interface;
 use crate::card::{ListenAddress, Standing};
-use crate::config::{InterfaceFilter, PREFIX};
+use crate::config::{InterfaceFilter, named};
 
 /// One of the MPI library's own settings, and what messages call it.
 #[derive(Clone, Debug, Default)]
@@ -55,7 +55,7 @@ impl HostList {
 pub enum ListenError {
     #[error("{0} names {1}, which is not up or has no address; these are: {2}")]
     NoInterface(String, String, String),
-    #[error("{PREFIX}INTERFACES={0} allows no interface that is up; these are: {1}")]
+    #[error("{name}={0} allows no interface that is up; these are: {1}", name = named("INTERFACES"))]
     NoneAllowed(String, String),
     #[error("{0}={1}:{2} is not a range of ports")]
     BadRange(String, i32, i32),

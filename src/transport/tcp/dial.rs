@@ -11,7 +11,7 @@ use super::health::RECOVERY;
 use super::routes::{Candidate, Routes, Trust};
 use super::socket::is_transient;
 use crate::card::Card;
-use crate::config::PREFIX;
+use crate::config::named;
 use crate::process::descriptor::Private;
 use crate::transport::handshake::{FINALIZED, WRONG_SECRET};
 use crate::transport::traits::Caller;
@@ -282,7 +282,8 @@ impl Dial {
             let backlog = if has_waited { " and net.core.somaxconn" } else { "" };
             let or = if self.interface_setting.is_empty() { "" } else { " or " };
             DialFailure::Unreachable(format!(
-                "{tried}; it is unreachable: check the firewall{backlog}, or set {PREFIX}INTERFACES{or}{}",
+                "{tried}; it is unreachable: check the firewall{backlog}, or set {}{or}{}",
+                named("INTERFACES"),
                 self.interface_setting
             ))
         }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read};
 
 use socket2::Socket;
 
-use crate::config::PREFIX;
+use crate::config::named;
 
 pub fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
@@ -40,7 +40,7 @@ pub fn expect_silence(socket: &Socket) -> io::Result<()> {
 pub fn describe_loss(error: &io::Error) -> Box<str> {
     match error.kind() {
         ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
-            format!("its host has stopped answering ({error}; see {PREFIX}LINK_TIMEOUT)")
+            format!("its host has stopped answering ({error}; see {})", named("LINK_TIMEOUT"))
         }
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
             format!("{error}; it has probably died")

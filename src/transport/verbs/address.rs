@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::port::{FULL_MEMBER, Gid, LinkLayer, Port};
-use crate::config::{PREFIX, Settings};
+use crate::config::{Settings, named};
 
 pub const MIN_MTU: u32 = 256;
 pub const MAX_MTU: u32 = 4096;
@@ -89,9 +89,15 @@ impl Address {
         {
             Err(format!("the two ports are in different InfiniBand subnets, {ours:#018x} and {theirs:#018x}"))
         } else if (ours ^ theirs) & !FULL_MEMBER != 0 {
-            Err(format!("one port uses partition {ours:#06x} and the other {theirs:#06x}: set {PREFIX}PKEY"))
+            Err(format!(
+                "one port uses partition {ours:#06x} and the other {theirs:#06x}: set {}",
+                named("PKEY")
+            ))
         } else if (ours | theirs) & FULL_MEMBER == 0 {
-            Err(format!("both ports are only limited members of partition {ours:#06x} (see {PREFIX}PKEY)"))
+            Err(format!(
+                "both ports are only limited members of partition {ours:#06x} (see {})",
+                named("PKEY")
+            ))
         } else {
             Ok(())
         }

@@ -12,7 +12,7 @@ use rdma_sys::ibv_sge;
 use super::pools::{Pools, receive_id};
 use super::queue_pair::QueuePair;
 use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
-use crate::config::PREFIX;
+use crate::config::named;
 use crate::memory::{Access, Slot};
 use crate::transport::link::chunk::BUFFER_LEN;
 
@@ -67,7 +67,8 @@ impl PeerQueues {
         let vacant = self.blocks.iter().position(|block| block.tenancy.is_none() && block.lent == 0);
         let index = vacant.unwrap_or(self.blocks.len());
         if index == self.most {
-            let why = format!("{PREFIX}PEER_QUEUES and the device allow {}, and all are in use", self.most);
+            let why =
+                format!("{} and the device allow {}, and all are in use", named("PEER_QUEUES"), self.most);
             return Err(VerbsError { verb: "making a receive queue", source: io::Error::other(why) });
         }
         let registration =

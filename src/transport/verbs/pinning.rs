@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::sys::{self, Domain, ForkGuard, Registration, VerbsError, WriteOrder};
-use crate::config::{PREFIX, Settings};
+use crate::config::{Settings, named};
 use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
 use crate::report::Notices;
 use crate::stats::Stats;
@@ -46,7 +46,7 @@ impl Pinning {
         if !cache.is_on() {
             log::info!(
                 "the registration cache is off: {}",
-                obstacle.as_deref().unwrap_or("CACHE_ENTRIES is 0")
+                obstacle.clone().unwrap_or_else(|| format!("{} is 0", named("CACHE_ENTRIES")))
             );
         }
         Self {
@@ -71,7 +71,8 @@ impl Pinning {
         if let Some(why) = &self.obstacle {
             notices.add_early(format!(
                 "the registration cache is off: {why}; large messages are slower for it \
-                 (ferry-info has the remedy, and {PREFIX}CACHE_ENTRIES=0 ends this notice)"
+                 (ferry-info has the remedy, and {}=0 ends this notice)",
+                named("CACHE_ENTRIES")
             ));
         }
     }

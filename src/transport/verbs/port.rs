@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::placement::Placement;
 use super::sys::{self, Context, Device};
-use crate::config::{PREFIX, Settings};
+use crate::config::{Settings, named};
 
 /// The bit of a partition key without which a port can talk only to those that have it.
 pub(super) const FULL_MEMBER: u16 = 0x8000;
@@ -150,7 +150,7 @@ impl Port {
     /// Why it cannot be used with these settings.
     pub(super) fn obstacle(&self, settings: &Settings) -> Option<String> {
         if !settings.devices.allows(&self.device, self.number) {
-            Some(format!("{PREFIX}DEVICES leaves it out"))
+            Some(format!("{} leaves it out", named("DEVICES")))
         } else if self.defect.is_some() {
             self.defect.clone()
         } else if self.state == "init" {
@@ -161,12 +161,12 @@ impl Port {
             settings.gid_index.filter(|&index| !self.gids.iter().any(|gid| gid.index == index))
         {
             let indexes: Vec<_> = self.gids.iter().map(|gid| gid.index).collect();
-            Some(format!("it has no GID at index {index} ({PREFIX}GID_INDEX); it has {indexes:?}"))
+            Some(format!("it has no GID at index {index} ({}); it has {indexes:?}", named("GID_INDEX")))
         } else if self.gids.is_empty() {
             Some("it has no GID: give its interface an address".into())
         } else if self.partition(settings).is_none() {
             Some(match settings.pkey {
-                Some(key) => format!("it is not in partition {key:#06x} ({PREFIX}PKEY)"),
+                Some(key) => format!("it is not in partition {key:#06x} ({})", named("PKEY")),
                 None => "it is in no partition: check the subnet manager".into(),
             })
         } else {

@@ -8,6 +8,8 @@ static const struct {
 } SENDS[] = { { MPI_Isend, 0 }, { MPI_Isend, SMALL }, { MPI_Isend, 12 * KiB }, { MPI_Issend, SMALL },
               { MPI_Isend, LARGE }, { MPI_Issend, LARGE } };
 
+enum { FIRST_OPEN_SEND = 3 };
+
 static bool was_cancelled(MPI_Status status)
 {
     int cancelled;
@@ -92,9 +94,9 @@ static void matched_receives(void)
 }
 
 /* The cancelled send lies between two with the same envelope, and only it may go. */
-static void unmatched_sends(void)
+static void cancel_unmatched(int first_send)
 {
-    for (int i = 0; i < 2 * COUNT_OF(SENDS); i++) {
+    for (int i = 2 * first_send; i < 2 * COUNT_OF(SENDS); i++) {
         bool after_arrival = i % 2;
         if (rank == 0) {
             struct outgoing before = start_payload(MPI_Isend, 1, 1, i, WORLD);
@@ -121,6 +123,11 @@ static void unmatched_sends(void)
         }
     }
 }
+
+static void unmatched_sends(void) { cancel_unmatched(0); }
+
+/* Only those that cannot complete unmatched. Under Open MPI a complete request is beyond cancelling. */
+static void open_sends(void) { cancel_unmatched(FIRST_OPEN_SEND); }
 
 /* A receive or a matched probe has the message already, so it must be delivered. */
 static void matched_sends(void)
@@ -193,5 +200,5 @@ int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(first_contact), SCENARIO(unmatched_receives), SCENARIO(null_peer),
                          SCENARIO(persistent_receive), SCENARIO(matched_receives), SCENARIO(unmatched_sends),
-                         SCENARIO(matched_sends), SCENARIO(send_races_receive));
+                         SCENARIO(open_sends), SCENARIO(matched_sends), SCENARIO(send_races_receive));
 }

@@ -130,6 +130,7 @@ static void error_flag_in_a_collective_tag(void)
     MPI_Comm_free(&comm);
 }
 
+#ifdef MPICH
 /* Every rank has receives pending when rank 0 revokes. Those on another communicator must survive.
  * Not portable: CH3's handler claims all the bytes after a REVOKE packet, so MPICH's own netmod loses
  * what arrives together with one. Here a second REVOKE does. */
@@ -186,6 +187,10 @@ static void revoked_with_a_message_waiting(void)
 {
     revoke_with(true);
 }
+#else
+static void revoked(void) { FAIL("only MPICH can revoke"); }
+static void revoked_with_a_message_waiting(void) { revoked(); }
+#endif
 
 int main(int argc, char **argv)
 {

@@ -97,6 +97,24 @@ static void client(void)
     }
 }
 
+/* The same between the two halves of one job, which needs no server that both launchers know. */
+static void halves_meet(void)
+{
+    char port[MPI_MAX_PORT_NAME] = "";
+    MPI_Comm half, other;
+    MPI_Comm_split(WORLD, rank % 2, 0, &half);
+    if (rank == 0)
+        MPI_Open_port(MPI_INFO_NULL, port);
+    MPI_Bcast(port, sizeof port, MPI_CHAR, 0, WORLD);
+    for (int i = 0; i < MEETINGS; i++) {
+        (rank % 2 ? MPI_Comm_connect : MPI_Comm_accept)(port, MPI_INFO_NULL, 0, half, &other);
+        talk_and_disconnect(other);
+    }
+    if (rank == 0)
+        MPI_Close_port(port);
+    MPI_Comm_free(&half);
+}
+
 static void join_over(int link)
 {
     MPI_Comm other;
@@ -199,5 +217,5 @@ int main(int argc, char **argv)
                          SCENARIO(first_child), SCENARIO(second_child), SCENARIO(server), SCENARIO(client),
                          SCENARIO(join_listening), SCENARIO(join_calling), SCENARIO(look_at_a_finalized_stranger),
                          SCENARIO(look_at_a_stranger_then_disconnect), SCENARIO(silent_child),
-                         SCENARIO(close_follows_messages));
+                         SCENARIO(close_follows_messages), SCENARIO(halves_meet));
 }

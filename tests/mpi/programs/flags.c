@@ -5,7 +5,7 @@
 #include "signals.h"
 
 /* Progress goes on meanwhile, but no rank sends until every rank has counted. */
-static void count_connections(void)
+static void count(void)
 {
     printf("connections=%lld\n", pvar("ferry_tcp_connections") + pvar("ferry_verbs_connections"));
     char note[32];
@@ -52,7 +52,7 @@ static void watch_the_close(double seconds)
 static void observe(void)
 {
     CHECK_EQ(ranks, 3);
-    count_connections();
+    count();
     greet_everyone();
     printf("huge_by_kernel=%lld huge_by_ferry=%lld\n", memory_status("HugetlbPages:"),
            pvar("ferry_huge_page_bytes"));
@@ -61,5 +61,5 @@ static void observe(void)
 
 int main(int argc, char **argv)
 {
-    return RUN_SCENARIOS(argc, argv, SCENARIO(observe));
+    return RUN_SCENARIOS(argc, argv, SCENARIO(observe), SCENARIO(count));
 }
