@@ -5,10 +5,8 @@
 #include "mtl_progress.h"
 #include "mtl_variables.h"
 
-#include "opal/mca/timer/base/base.h"
-
 /* A process of another job may be computing, and have no room for a goodbye. */
-#define GOODBYE_MICROSECONDS 2000000
+#define GOODBYE_SECONDS 2
 
 static bool is_running, has_met_own_job;
 
@@ -64,6 +62,7 @@ static int add_procs(mca_mtl_base_module_t * module, size_t count, ompi_proc_t *
         return OMPI_SUCCESS;
     has_met_own_job = true;
     announce_notices();
+    keep_one_sided_order();
     return flags.bulk_connect ? connect_to_everyone() : OMPI_SUCCESS;
 }
 
@@ -79,8 +78,8 @@ static int del_procs(mca_mtl_base_module_t * module, size_t count, ompi_proc_t *
             require(ferry_send_packet(peer->id, (FerryBuffer) { &goodbye, sizeof goodbye }, peer) &&
                     ferry_close(peer->id, flags.bulk_disconnect));
     unlock();
-    opal_timer_t deadline = opal_timer_base_get_usec() + GOODBYE_MICROSECONDS;
-    while (peers_in_use > 0 && opal_timer_base_get_usec() < deadline)
+    double deadline = PMPI_Wtime() + GOODBYE_SECONDS;
+    while (peers_in_use > 0 && PMPI_Wtime() < deadline)
         progress();
     return OMPI_SUCCESS;
 }

@@ -56,13 +56,13 @@ static int publish_card(const char *card)
 static char *look_up_card(ompi_proc_t * process)
 {
     int error;
-    char *card = NULL;
+    uint8_t *card = NULL;
     size_t size = 0;
-    OPAL_MODEX_RECV_STRING(error, CARD_KEY, &process->super.proc_name, (uint8_t **) & card, &size);
+    OPAL_MODEX_RECV_STRING(error, CARD_KEY, &process->super.proc_name, &card, &size);
     if (error || !size)
         return NULL;
     card[size - 1] = '\0';
-    return card;
+    return (char *) card;
 }
 
 static void bind_peer(void *endpoint, uint32_t id)

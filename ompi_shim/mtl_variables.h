@@ -51,3 +51,14 @@ static void collect_settings(void)
             ferry_overwrite_setting(row, parameters[row].value);
     }
 }
+
+/* While osc/pt2pt waits for one of its sends, it starts on its next receive, and so applies accumulates out of order.
+ * With only one receive it cannot. That number has no setter, and is left alone if the user has chosen it. */
+static void keep_one_sided_order(void)
+{
+    unsigned *receives = NULL;
+    mca_base_var_source_t source;
+    mca_base_var_get_value(mca_base_var_find("ompi", "osc", "pt2pt", "receive_count"), &receives, &source, NULL);
+    if (receives && source == MCA_BASE_VAR_SOURCE_DEFAULT)
+        *receives = 1;
+}

@@ -165,7 +165,7 @@ def test_mxm_names_count(ompi):
 def test_a_failed_start_ends_the_job_with_its_cause(ompi, mca, settings, cause):
     result = ompi.run("programs/datatypes", "all", settings=settings, mca=mca, check=False)
     assert result.status == 1 and "running" not in result.stdout, result
-    assert any(cause in line for line in result.log("error")), result
+    assert f"error: {cause}" in result.stderr, result
 
 
 @over_tcp
@@ -185,7 +185,7 @@ def test_ompi_info_lists_every_setting():
 
 
 @over_tcp
-@mark.parametrize("mtl", [None, "^ofi", "^ferry"])
+@mark.parametrize("mtl", [None, "^ofi", "^ofi,ferry"])
 def test_unless_named_it_does_nothing(ompi, mtl):
     mca = {"mtl": mtl, "btl": "self,vader"}
     result = ompi.run("programs/datatypes", "all", settings={"CREDITS": "plenty"}, mca=mca, prove=False)

@@ -40,6 +40,13 @@ static void spawn(void)
     talk_and_disconnect(spawn_children("child", 2));
 }
 
+/* Open MPI 4.1 hangs in disconnecting a merged communicator, over any transport. */
+#ifdef OPEN_MPI
+#define end_merged MPI_Comm_free
+#else
+#define end_merged MPI_Comm_disconnect
+#endif
+
 /* Three groups, each with a rank 0, end up in one communicator. The two children have never met. */
 static void merge_and_talk(MPI_Comm inter, bool is_newcomer)
 {
@@ -47,7 +54,7 @@ static void merge_and_talk(MPI_Comm inter, bool is_newcomer)
     MPI_Intercomm_merge(inter, is_newcomer, &all);
     exchange_with_all(all, SMALL);
     exchange_with_all(all, LARGE);
-    MPI_Comm_disconnect(&all);
+    end_merged(&all);
     MPI_Comm_disconnect(&inter);
 }
 
@@ -58,7 +65,7 @@ static void add_a_third_group(MPI_Comm inter, bool is_child)
     MPI_Comm_spawn(program, (char *[]) { "second_child", NULL }, 1, MPI_INFO_NULL, 0, two_groups, &newcomer,
                    MPI_ERRCODES_IGNORE);
     merge_and_talk(newcomer, false);
-    MPI_Comm_disconnect(&two_groups);
+    end_merged(&two_groups);
     MPI_Comm_disconnect(&inter);
 }
 

@@ -10,6 +10,13 @@ enum operation { PUT, GET, ACCUMULATE, GET_ACCUMULATE, OPERATIONS };
 /* LISTED has the places of STRIDED, but its description is itself a long message. */
 enum shape { DENSE, STRIDED, LISTED };
 
+/* Open MPI's osc/pt2pt gets a long MPI_Get_accumulate on a scattered target wrong, over any transport. */
+#ifdef OPEN_MPI
+enum { CAN_FETCH_LONG_SCATTERED = false };
+#else
+enum { CAN_FETCH_LONG_SCATTERED = true };
+#endif
+
 static int left, right;
 static uint64_t *exposed;
 static MPI_Win window;
@@ -135,7 +142,8 @@ static void every_operation(enum synchronisation how)
         operate(how, operation, SHORT, DENSE, DENSE);
         operate(how, operation, SHORT, STRIDED, LISTED);
         operate(how, operation, LONG, DENSE, DENSE);
-        operate(how, operation, LONG, STRIDED, (how + operation) % 3);
+        bool is_possible = operation != GET_ACCUMULATE || CAN_FETCH_LONG_SCATTERED;
+        operate(how, operation, LONG, STRIDED, is_possible ? (how + operation) % 3 : DENSE);
     }
     free_window();
 }

@@ -40,7 +40,10 @@ static MPI_Datatype describe(struct shape it)
 {
     MPI_Datatype vector, type;
     MPI_Type_create_hvector(it.blocks, it.block_len / it.element_len, it.stride, it.element, &vector);
-    if (it.is_resized)
+    /* Open MPI pads an extent to its element's alignment. */
+    MPI_Aint extent;
+    MPI_Type_get_extent(vector, &(MPI_Aint) { 0 }, &extent);
+    if (it.is_resized || extent != it.extent)
         MPI_Type_create_resized(vector, 0, it.extent, &type);
     else
         MPI_Type_dup(vector, &type);
