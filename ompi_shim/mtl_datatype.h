@@ -5,13 +5,15 @@
 #include "mtl_types.h"
 
 #define CURSOR_BLOCKS 128
+#define BLOCKS_AHEAD 16
+#define LONGEST_PREFETCH 512
+#define CACHE_LINE 64
 
 /* Ferry cuts a message anywhere, but a convertor packs only whole elements, and overruns its stack on unpacking half of
  * a long double complex. So it only lists the blocks of a message that is cut, and they are copied here. */
 typedef struct cursor {
     opal_convertor_t convertor;
-    struct iovec blocks[CURSOR_BLOCKS];
-    uint32_t next, count;
+    struct iovec blocks[CURSOR_BLOCKS], *next, *end;
 } cursor_t;
 
 /* The start is null if the bytes are scattered. */
@@ -36,7 +38,7 @@ static cursor_t *new_cursor(const opal_convertor_t * model)
     cursor_t *cursor = allocate(sizeof *cursor);
     OBJ_CONSTRUCT(&cursor->convertor, opal_convertor_t);
     opal_convertor_copy_and_prepare_for_send(model, model->pDesc, model->count, model->pBaseBuf, 0, &cursor->convertor);
-    cursor->next = cursor->count = 0;
+    cursor->next = cursor->end = cursor->blocks;
     return cursor;
 }
 
@@ -46,30 +48,43 @@ static void free_cursor(cursor_t * cursor)
     free(cursor);
 }
 
-static void list_blocks(cursor_t * cursor)
+static struct iovec *list_blocks(cursor_t * cursor)
 {
-    size_t bytes;
-    cursor->next = 0;
-    cursor->count = CURSOR_BLOCKS;
-    opal_convertor_raw(&cursor->convertor, cursor->blocks, &cursor->count, &bytes);
-    if (!cursor->count)
+    uint32_t count = CURSOR_BLOCKS;
+    opal_convertor_raw(&cursor->convertor, cursor->blocks, &count, &(size_t) { 0 });
+    if (!count)
         end_job("a datatype has fewer bytes than its size");
+    cursor->end = cursor->blocks + count;
+    return cursor->blocks;
+}
+
+/* The processor does not foresee short blocks with gaps between them. */
+FERRY_INLINE void prefetch(struct iovec block)
+{
+    for (size_t at = 0; at < block.iov_len && at < LONGEST_PREFETCH; at += CACHE_LINE)
+        __builtin_prefetch((char *) block.iov_base + at);
 }
 
 FERRY_INLINE void copy_blocks(request_t * request, char *packed, size_t len, bool is_packing)
 {
     cursor_t *cursor = request->cursor = request->cursor ? request->cursor : new_cursor(request->convertor);
-    while (len > 0) {
-        if (cursor->next == cursor->count)
-            list_blocks(cursor);
-        struct iovec *block = &cursor->blocks[cursor->next];
-        size_t part = block->iov_len < len ? block->iov_len : len;
-        memcpy(is_packing ? packed : block->iov_base, is_packing ? block->iov_base : packed, part);
-        *block = (struct iovec) { (char *) block->iov_base + part, block->iov_len - part };
-        cursor->next += block->iov_len == 0;
-        packed += part;
-        len -= part;
+    struct iovec *block = cursor->next;
+    for (size_t part; len > 0; packed += part, len -= part) {
+        if (block == cursor->end)
+            block = list_blocks(cursor);
+        if (cursor->end - block > BLOCKS_AHEAD)
+            prefetch(block[BLOCKS_AHEAD]);
+        char *place = block->iov_base;
+        part = block->iov_len;
+        if (OPAL_LIKELY(part <= len)) {
+            block++;
+        } else {
+            *block = (struct iovec) { place + len, part - len };
+            part = len;
+        }
+        memcpy(is_packing ? packed : place, is_packing ? place : packed, part);
     }
+    cursor->next = block;
 }
 
 FERRY_INLINE void convert(request_t * request, void *packed, size_t len, bool is_packing)

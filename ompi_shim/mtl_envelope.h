@@ -17,7 +17,11 @@ FERRY_INLINE uint32_t user_context(ompi_communicator_t * comm)
 FERRY_INLINE FerryEnvelope make_envelope(ompi_communicator_t * comm, int source, int tag)
 {
     bool is_internal = tag < MPI_ANY_TAG;
-    return (FerryEnvelope) { source, is_internal ? ~tag : tag, user_context(comm) + is_internal };
+    FerryEnvelope envelope = {.context = user_context(comm) + is_internal };
+    /* Both travel in one register. Set singly, they would meet on the stack, and stall the load. */
+    int32_t source_and_tag __attribute__((vector_size(8))) = { source, is_internal ? ~tag : tag };
+    memcpy(&envelope, &source_and_tag, sizeof source_and_tag);
+    return envelope;
 }
 
 FERRY_INLINE void fill_status(ompi_status_public_t * status, FerryEnvelope pattern, FerryStatus found)

@@ -58,6 +58,15 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.has_event().then(|| self.shared.events.pop_front())?
     }
 
+    /// Takes the next event if it is a completed receive, without copying a whole [`Event`] on the way.
+    #[inline(always)]
+    pub fn next_received(&mut self) -> Option<(Request, Status)> {
+        let &Event::Received { request, status } = self.shared.events.front()? else { return None };
+        // It owns nothing, and looking at it again costs time.
+        std::mem::forget(self.shared.events.pop_front());
+        Some((request, status))
+    }
+
     /// Carries the round on until there is an event to take, or it is over.
     #[inline(always)]
     pub fn has_event(&mut self) -> bool {

@@ -90,21 +90,25 @@ pub extern "C" fn ferry_next_event(event: &mut MaybeUninit<FerryEvent>) -> Ferry
 
 #[inline(always)]
 fn take_event(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
-    match runtime.engine().next_event() {
-        // The round may go on past a completed receive, which no later event can outdate.
-        Some(Event::Received { request, status }) => {
-            let (subject, is_last) = (pointer(request.0), !runtime.has_event());
-            out.write(FerryEvent { subject, data: null(), status: status.into(), flag: false, is_last });
-            FerryEventKind::Received
-        }
-        Some(event) => translate(runtime, event, out),
-        None => FerryEventKind::None,
-    }
+    let Some((request, status)) = runtime.engine().next_received() else {
+        return translate_next(runtime, out);
+    };
+    let event = out.write(FerryEvent {
+        subject: pointer(request.0),
+        data: null(),
+        status: status.into(),
+        flag: false,
+        is_last: false,
+    });
+    // The round may go on past a completed receive, which no later event can outdate.
+    event.is_last = !runtime.has_event();
+    FerryEventKind::Received
 }
 
 #[inline(never)]
-fn translate(runtime: &mut Runtime, event: Event, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
+fn translate_next(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
     use FerryEventKind as Kind;
+    let Some(event) = runtime.engine().next_event() else { return Kind::None };
     let (mut status, mut data) = (FerryStatus::default(), null());
     let (kind, subject, flag) = match event {
         Event::Sent { request, is_ok } => (Kind::Sent, request.0, is_ok),
