@@ -17,6 +17,28 @@
 
 OMPI_MODULE_DECLSPEC extern mca_mtl_base_component_t mca_mtl_ferry_component;
 
+/* A receive that needed no poll may tell the program that its buffered sends have arrived. Only a poll frees their room. */
+FERRY_INLINE int reclaim_buffers(void)
+{
+    if (OPAL_UNLIKELY(uses_buffered_sends))
+        progress();
+    return OMPI_SUCCESS;
+}
+
+static int irecv(mca_mtl_base_module_t * module, ompi_communicator_t * comm, int source, int tag,
+                 opal_convertor_t * convertor, mca_mtl_request_t * base)
+{
+    start_receive(comm, source, tag, convertor, base);
+    return reclaim_buffers();
+}
+
+static int imrecv(mca_mtl_base_module_t * module, opal_convertor_t * convertor, ompi_message_t ** message,
+                  mca_mtl_request_t * base)
+{
+    start_probed_receive(convertor, message, base);
+    return reclaim_buffers();
+}
+
 /* Also called for requests that have ended or never begun. A buffered send has ended, for the program. */
 static int cancel(mca_mtl_base_module_t * module, mca_mtl_request_t * base, int flag)
 {

@@ -8,7 +8,7 @@
 /* A process of another job may be computing, and have no room for a goodbye. */
 #define GOODBYE_SECONDS 2
 
-static bool is_running, has_met_own_job;
+static bool is_running;
 
 /* A failure shows in add_procs, which ends MPI_Init. Here it would only make Open MPI fall back to another layer. */
 static void start(void)

@@ -12,6 +12,9 @@
 static peer_t *peers;
 static int peers_in_use, peers_lost, own_job_connections;
 
+/* Before that, Open MPI has yet to make its processes, and would make a second for any that called. */
+static bool has_met_own_job;
+
 static bool is_of_own_job(const ompi_proc_t * process)
 {
     return process->super.proc_name.jobid == OMPI_PROC_MY_NAME->jobid;
@@ -101,10 +104,13 @@ static bool contact(peer_t * peer)
     char *card = look_up_card(peer->process);
     bool is_neighbour = is_of_own_job(peer->process) && OPAL_PROC_ON_LOCAL_NODE(peer->process->super.proc_flags);
     uint32_t id = card ? ferry_connect(peer, card, -1, is_neighbour) : FERRY_NO_PEER;
-    if (id != FERRY_NO_PEER)
+    if (id != FERRY_NO_PEER) {
         bind_peer(peer, id);
-    else
-        peer_lost(peer, card ? ferry_error() : "it has published no card: every process needs --mca mtl ferry");
+    } else {
+        const char *cause = card ? ferry_error() : "it has published no card: every process needs --mca mtl ferry";
+        require(ferry_fail(peer, FERRY_NO_PEER, cause));
+        peer_lost(peer, cause);
+    }
     free(card);
     return id != FERRY_NO_PEER;
 }
@@ -113,6 +119,8 @@ static FerryIdentity identify_caller(const char *job, uint32_t rank, void **endp
 {
     if (!job || is_finalizing)
         return FERRY_IDENTITY_FINISHED;
+    if (!has_met_own_job)
+        return FERRY_IDENTITY_UNKNOWN;
     opal_process_name_t name = { strtoul(job, NULL, 10), rank };
     bool is_own_job = name.jobid == OMPI_PROC_MY_NAME->jobid;
     if (is_own_job && rank >= ompi_process_info.num_procs)

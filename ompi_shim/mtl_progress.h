@@ -25,7 +25,7 @@ static void handle_peer_event(FerryEventKind kind, const FerryEvent * event)
             peer_lost(peer, event->data);
             break;
         case FERRY_EVENT_KIND_ABSENT:
-            /* No process gets through MPI_Finalize while it shares a communicator with one that has yet to call it. */
+            /* Only a send makes a first call, and no process of this job finalizes before the others. */
             require(ferry_fail(peer, peer->id, event->data));
             break;
         default:

@@ -46,7 +46,7 @@ FERRY_INLINE bool would_wait_in_vain(ompi_communicator_t * comm, int source)
     return OPAL_UNLIKELY(peers_lost) && may_come_from_the_lost(comm, source);
 }
 
-/* MPI_Recv takes its request from the stack, where the shim's part comes first. A wrong guess costs only time. */
+/* MPI_Recv takes its request from the stack, where the shim's part comes first. */
 FERRY_INLINE bool is_blocking(const request_t * request)
 {
     return (uintptr_t) request < (uintptr_t) request->base.ompi_req;
@@ -65,8 +65,8 @@ FERRY_INLINE bool was_found(FerryFound outcome)
     return outcome == FERRY_FOUND_YES;
 }
 
-static int irecv(mca_mtl_base_module_t * module, ompi_communicator_t * comm, int source, int tag,
-                 opal_convertor_t * convertor, mca_mtl_request_t * base)
+FERRY_INLINE void start_receive(ompi_communicator_t * comm, int source, int tag, opal_convertor_t * convertor,
+                                mca_mtl_request_t * base)
 {
     FerryEnvelope pattern = make_envelope(comm, source, tag);
     request_t *request = begin_request(base, comm, pattern, convertor);
@@ -74,13 +74,14 @@ static int irecv(mca_mtl_base_module_t * module, ompi_communicator_t * comm, int
     FerryStatus found;
     request->stage = STAGE_RECEIVING;
     lock();
+    if (!is_blocking(request))
+        guard_request(base->ompi_req, false);
     if (receive_at_once(request, data, &found) ||
         (!ferry_try_receive(pattern, data, request) && was_found(ferry_receive(pattern, data, request, &found))))
         receive_ended(request, found);
     else if (would_wait_in_vain(comm, source) && ferry_cancel_receive(pattern.context, request))
         receive_failed(request, source);
     unlock();
-    return OMPI_SUCCESS;
 }
 
 /* With a handle to fill in, it sets the message aside. */
@@ -125,8 +126,7 @@ static int improbe(mca_mtl_base_module_t * module, ompi_communicator_t * comm, i
     return error;
 }
 
-static int imrecv(mca_mtl_base_module_t * module, opal_convertor_t * convertor, ompi_message_t ** message,
-                  mca_mtl_request_t * base)
+static void start_probed_receive(opal_convertor_t * convertor, ompi_message_t ** message, mca_mtl_request_t * base)
 {
     ompi_communicator_t *comm = (*message)->comm;
     request_t *request = begin_request(base, comm, make_envelope(comm, (*message)->peer, MPI_ANY_TAG), convertor);
@@ -136,8 +136,8 @@ static int imrecv(mca_mtl_base_module_t * module, opal_convertor_t * convertor, 
     *message = MPI_MESSAGE_NULL;
     OBJ_RELEASE(comm);
     lock();
+    guard_request(base->ompi_req, false);
     if (was_found(ferry_receive_probed(handle, locate_buffer(convertor), request, &found)))
         receive_ended(request, found);
     unlock();
-    return OMPI_SUCCESS;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "mtl_datatype.h"
+#include "mtl_handover.h"
 
 /* Since the last poll. */
 static bool has_completed;
@@ -34,7 +35,7 @@ FERRY_INLINE void complete(request_t * request)
     request->stage = STAGE_BEYOND_RECALL;
     has_completed = true;
     unlock();
-    request->base.completion_callback(&request->base);
+    hand_over(&request->base);
     lock();
 }
 

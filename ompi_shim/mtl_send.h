@@ -11,6 +11,8 @@
 /* A message that has been copied, but has yet to leave, keeps its request open until the next poll. */
 static request_t *held_sends;
 
+static atomic_bool uses_buffered_sends;
+
 /* For either of a send's events. */
 static void count_send_event(request_t * request)
 {
@@ -84,6 +86,9 @@ static int isend(mca_mtl_base_module_t * module, ompi_communicator_t * comm, int
     FerryEnvelope envelope = make_envelope(comm, comm->c_my_rank, tag);
     request_t *request = begin_request(base, comm, envelope, convertor);
     lock();
+    guard_request(base->ompi_req, true);
+    if (mode == MCA_PML_BASE_SEND_BUFFERED)
+        uses_buffered_sends = true;
     request->receiver = peer_of(ompi_comm_peer_lookup(comm, rank));
     FerryCopy outcome = mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? FERRY_COPY_REFUSED :
         ferry_try_isend(request->receiver->id, envelope, locate_send_buffer(convertor)).outcome;

@@ -53,6 +53,11 @@ def test_wide_elements_and_lower_bounds(mpi):
 
 
 @mark.tcp
+def test_buffered_sends_give_their_room_back(mpi):
+    mpi.run("programs/buffered", "all")
+
+
+@mark.tcp
 def test_threads_exchange_at_once(mpi):
     mpi.run("programs/concurrent", "ring", 500, ranks=3)
 

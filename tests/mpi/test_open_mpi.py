@@ -87,8 +87,13 @@ def test_bursts_arrive_while_the_sender_computes(ompi):
 
 
 @on_the_host
+def test_buffered_sends_give_their_room_back(ompi):
+    ompi.run("programs/buffered", "all")
+
+
+@on_the_host
 def test_threads(ompi):
-    ompi.run("programs/concurrent", "ring", 2000, ranks=3)
+    ompi.run("programs/concurrent", "all", 2000, ranks=3)
     ompi.run("programs/threads", "yield_unlocked")
 
 
