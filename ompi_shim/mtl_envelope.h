@@ -11,7 +11,7 @@ _Static_assert(MPI_ANY_SOURCE == FERRY_ANY && MPI_ANY_TAG == FERRY_ANY, "wildcar
 
 FERRY_INLINE uint32_t user_context(ompi_communicator_t * comm)
 {
-    return 2 * ompi_comm_get_cid(comm);
+    return 2 * COMMUNICATOR_ID(comm);
 }
 
 FERRY_INLINE FerryEnvelope make_envelope(ompi_communicator_t * comm, int source, int tag)

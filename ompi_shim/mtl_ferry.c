@@ -15,7 +15,7 @@
 #define BUILT_FOR "Open MPI v" VERSION(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION) \
     OMPI_GREEK_VERSION ", package: " OPAL_PACKAGE_STRING ","
 
-OMPI_MODULE_DECLSPEC extern mca_mtl_base_component_t mca_mtl_ferry_component;
+OMPI_DECLSPEC extern mca_mtl_base_component_t mca_mtl_ferry_component;
 
 /* A receive that needed no poll may tell the program that its buffered sends have arrived. Only a poll frees their room. */
 FERRY_INLINE int reclaim_buffers(void)
@@ -93,9 +93,11 @@ static int register_component(void)
         register_variables(&mca_mtl_ferry_component.mtl_version);
         return OMPI_SUCCESS;
     }
+    char refusal[3 * MPI_MAX_LIBRARY_VERSION_STRING];
+    snprintf(refusal, sizeof refusal, "mtl_ferry was built for %s but this is %s. Build it again with this one's mpicc",
+             BUILT_FOR, running);
     if (is_named())
-        fprintf(stderr, "ferry error: mtl_ferry was built for %s but this is %s. Build it again with this one's mpicc\n",
-                BUILT_FOR, running);
+        ferry_report_error(refusal);
     return OMPI_ERR_NOT_AVAILABLE;
 }
 
@@ -106,7 +108,7 @@ static int query(mca_base_module_t ** module, int *priority)
     return *module ? OMPI_SUCCESS : OMPI_ERR_NOT_AVAILABLE;
 }
 
-static mca_mtl_base_module_t *init(bool has_progress_threads, bool has_mpi_threads)
+static mca_mtl_base_module_t *init(bool has_progress_threads, bool has_mpi_threads MORE_INIT_PARAMETERS)
 {
     start();
     return &ferry_module;

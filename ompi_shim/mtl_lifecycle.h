@@ -24,6 +24,7 @@ static void start(void)
         .local_rank = ompi_process_info.my_local_rank,
         .node_ranks = ompi_process_info.num_local_peers + 1,
     };
+    is_finalizing = has_met_own_job = false;
     collect_settings();
     const char *card = ferry_init(&options, &flags);
     is_running = card && publish_card(card) == OMPI_SUCCESS && opal_progress_register(progress) == OMPI_SUCCESS;

@@ -4,8 +4,6 @@
 
 #include "mtl_types.h"
 
-#include "opal/mca/pmix/pmix.h"
-
 #define CARD_KEY "mtl.ferry"
 
 /* Every process that has been contacted, or has called. */
@@ -41,6 +39,7 @@ FERRY_INLINE peer_t *peer_of(ompi_proc_t * process)
 
 static void free_peers(void)
 {
+    peers_in_use = peers_lost = own_job_connections = 0;
     for (peer_t * peer; (peer = peers); free(peer)) {
         peers = peer->next;
         peer->process->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] = NULL;
@@ -51,7 +50,7 @@ static void free_peers(void)
 static int publish_card(const char *card)
 {
     int error;
-    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, CARD_KEY, (void *) card, strlen(card) + 1);
+    OPAL_MODEX_SEND_STRING(error, CARD_SCOPE, CARD_KEY, (void *) card, strlen(card) + 1);
     return error;
 }
 

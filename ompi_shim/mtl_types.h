@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "ompi_config.h"
+#include "mtl_release.h"
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/mca/mtl/mtl.h"

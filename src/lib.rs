@@ -1,4 +1,4 @@
-//! An RDMA and TCP network module for MPICH's `ch3:nemesis` channel.
+//! An RDMA and TCP network module for MPICH's `ch3:nemesis` channel, and a matching transport for Open MPI.
 //!
 //! Dependencies point one way: the C shim calls [`ffi`], which enters the [`runtime`] to drive the [`engine`],
 //! which moves bytes through
