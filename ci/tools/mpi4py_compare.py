@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import options
 from .launcher import HOSTS, Host, Launcher
+from .openmpi import OpenMpi
 from .processes import Failure, run_main
 from .shell import shell
 
@@ -61,7 +62,11 @@ class Mpi4py:
         """Each module is a job of its own, so that a hang or crash costs no other its verdicts."""
         with tempfile.TemporaryDirectory(prefix="ferry-mpi4py-") as scratch:
             words = [self.python, str(RANK_SCRIPT), str(self.tests), module]
-            outcome = launcher.run(ranks, words, {"TMPDIR": scratch}, Path(scratch), self.time_limit)
+            variables = {"TMPDIR": scratch}
+            # Open MPI's osc/pt2pt makes no window under MPI_THREAD_MULTIPLE.
+            if isinstance(launcher.host, OpenMpi) and "MPI.Win" in (self.tests / f"{module}.py").read_text():
+                variables["MPI4PY_RC_THREAD_LEVEL"] = "serialized"
+            outcome = launcher.run(ranks, words, variables, Path(scratch), self.time_limit)
             if outcome.status != 0:
                 end = "\n".join(outcome.output.splitlines()[-20:])
                 fate = "timed out" if outcome.status is None else f"ended with status {outcome.status}"

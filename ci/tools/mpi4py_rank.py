@@ -5,7 +5,6 @@ Writes each test's verdict to verdicts-RANK.json in the current folder, once all
 
 import importlib
 import json
-import os
 import sys
 import unittest
 from collections.abc import Iterator
@@ -31,9 +30,9 @@ def main(folder: str, module: str) -> None:
     sys.path[0] = folder
     # Unless these count as switched off, the tests assume a GPU and do not spawn.
     sys.modules.update(dict.fromkeys(["cupy", "numba"]))  # type: ignore[arg-type]
-    importlib.import_module("mpi4py.MPI")
+    rank = importlib.import_module("mpi4py.MPI").COMM_WORLD.rank
     verdicts = run(unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(module)))
-    Path(f"verdicts-{os.environ['PMI_RANK']}.json").write_text(json.dumps(verdicts))
+    Path(f"verdicts-{rank}.json").write_text(json.dumps(verdicts))
 
 
 if __name__ == "__main__":
