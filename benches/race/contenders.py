@@ -15,6 +15,8 @@ TUNING_PREFIXES = ("MPIR_CVAR_", "MPICH_", "MXM_", "UCX_", "FI_", "OMPI_")
 
 # The variable in which ci/bench names each library's installation.
 PREFIX_VARIABLES = {"ferry": "FERRY_MPICH", "mpich5": "FERRY_BENCH_MPICH5"}
+# The one in which it tells Open MPI where mtl_ferry is.
+COMPONENT_PATH = "OMPI_MCA_mca_base_component_path"
 
 OPEN_MPI = (
     "mpiexec.openmpi --allow-run-as-root --host localhost:2 --oversubscribe --bind-to none "
@@ -58,7 +60,11 @@ class Contender:
             name: value for name, value in os.environ.items() if not name.startswith(TUNING_PREFIXES)
         }
         if not case.in_shared_memory:
-            return inherited | self.variables | {"MPIR_CVAR_NOLOCAL": "1", "OMPI_MCA_mtl_ferry_shared_memory": "off"}
+            return (
+                inherited
+                | self.variables
+                | {"MPIR_CVAR_NOLOCAL": "1", "OMPI_MCA_mtl_ferry_shared_memory": "off"}
+            )
         return inherited | self.variables | ({} if self.is_ferry else {"OMPI_MCA_btl": "vader,self"})
 
     def command(self, ranks: int, arguments: list[str]) -> list[str]:
@@ -86,8 +92,10 @@ def ferry(name: str, host: str, transport: str, settings: dict[str, str]) -> Con
     variables = {SETTING + key: value for key, value in settings.items()}
     if host == "openmpi":
         parameters = {"pml": "cm", "mtl": "ferry", "btl": "self", "mtl_ferry_interfaces": "lo"}
-        parameters["mca_base_component_path"] = os.environ.get("OMPI_MCA_mca_base_component_path", "")
-        return Contender(name, "openmpi", variables | {f"OMPI_MCA_{key}": it for key, it in parameters.items()})
+        parameters["mca_base_component_path"] = os.environ.get(COMPONENT_PATH, "")
+        return Contender(
+            name, "openmpi", variables | {f"OMPI_MCA_{key}": it for key, it in parameters.items()}
+        )
     return Contender(name, "ferry", variables | {"MPIR_CVAR_NEMESIS_NETMOD": "ferry"})
 
 

@@ -188,7 +188,10 @@ def chosen_contenders(options: argparse.Namespace, transport: str) -> list[Conte
     twins = [ferry(name, options.host, transport, options.set) for name in (FERRY, CONTROL)]
     variants = [
         ferry(
-            " ".join(f"{name}={value}" for name, value in variant.items()), options.host, transport, options.set | variant
+            " ".join(f"{name}={value}" for name, value in variant.items()),
+            options.host,
+            transport,
+            options.set | variant,
         )
         for variant in options.variant
     ]

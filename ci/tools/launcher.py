@@ -38,9 +38,7 @@ class Launcher:
     def prove_path(self, words: Sequence[str], folder: Path) -> None:
         """Runs a program in which two ranks exchange a message, and checks what carried it."""
         settings = {**self.settings, FERRY + "LOG": "info", FERRY + "STATS": "1"}
-        outcome = Launcher(self.host, self.transport, self.placement, settings).run(
-            2, words, {}, folder, 120
-        )
+        outcome = Launcher(self.host, self.transport, self.placement, settings).run(2, words, {}, folder, 120)
         reported = re.findall(r"\btransport=(\w+)", outcome.output)
         ferry_sent = re.search(r"ferry_(eager|rendezvous)_messages=[1-9]", outcome.output)
         if self.transport == self.host.baseline:

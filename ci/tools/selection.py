@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .mpich import CI, PLACEMENTS
+from .mpich import PLACEMENTS
 from .processes import Failure
+from .shell import CI
 from .testlist import Entry
 
 LISTS = CI / "suite.d"

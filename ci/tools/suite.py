@@ -44,7 +44,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("how they run").add_argument
     add("--host", choices=HOSTS, default="mpich", help="openmpi runs the programs that compile there")
     transports = [*TRANSPORTS, OpenMpi.baseline]
-    add("--transport", choices=transports, default="tcp", help="verbs is in the guest; mpich and ob1 are not ferry")
+    add(
+        "--transport",
+        choices=transports,
+        default="tcp",
+        help="verbs is in the guest; mpich and ob1 are not ferry",
+    )
     add("--card", choices=CARDS, help="with verbs, run under the stand-in for this card")
     add("--placement", choices=PLACEMENTS, default="nolocal", help="one node, two cliques, or each alone")
     add("--env", type=options.setting, action="append", default=[], metavar="NAME=VALUE", help="for each job")

@@ -38,7 +38,16 @@ class OpenMpiLauncher:
         return self.start(program, *arguments, **options).wait(check)
 
     def start(
-        self, program, *arguments, ranks=2, settings=None, mca=FERRY, env=None, mpiexec=(), timeout=60, prove=True
+        self,
+        program,
+        *arguments,
+        ranks=2,
+        settings=None,
+        mca=FERRY,
+        env=None,
+        mpiexec=(),
+        timeout=60,
+        prove=True,
     ):
         """`settings` are ferry's, without their prefix, and `mca` is Open MPI's. None unsets one."""
         chosen = {"TRANSPORT": self.transport, "INTERFACES": "lo", "LOG": "info", "STATS": 1}

@@ -5,12 +5,15 @@ import re
 import subprocess
 
 import pytest
+from pytest import mark, param
+
 from harness import ROOT, built
 from open_mpi import FERRY, OpenMpiLauncher, component_path
-from pytest import mark, param
 from test_messages import SMALLEST
 
-TCP, SHM, VERBS = (param(it, marks=mark.verbs if it == "verbs" else mark.tcp) for it in ("tcp", "shm", "verbs"))
+TCP, SHM, VERBS = (
+    param(it, marks=mark.verbs if it == "verbs" else mark.tcp) for it in ("tcp", "shm", "verbs")
+)
 everywhere = mark.parametrize("ompi", [TCP, SHM, VERBS], indirect=True)
 on_the_host = mark.parametrize("ompi", [TCP, SHM], indirect=True)
 over_tcp = mark.parametrize("ompi", [TCP], indirect=True)
@@ -45,7 +48,11 @@ def test_datatypes(ompi):
         ("layouts", "all", 2),
         ("vectors", "there_and_back", 2),
         ("wildcards", "all", 3),
-        ("cancel", "unmatched_receives,null_peer,persistent_receive,matched_receives,open_sends,matched_sends", 2),
+        (
+            "cancel",
+            "unmatched_receives,null_peer,persistent_receive,matched_receives,open_sends,matched_sends",
+            2,
+        ),
         ("cancel", "first_contact,send_races_receive", 2),
         ("one_sided", "all", 2),
         (
@@ -98,7 +105,9 @@ def test_threads(ompi):
 
 
 @on_the_host
-@mark.parametrize("settings", [param({}, id="lazy"), param({"BULK_CONNECT": 1, "BULK_DISCONNECT": 1}, id="bulk")])
+@mark.parametrize(
+    "settings", [param({}, id="lazy"), param({"BULK_CONNECT": 1, "BULK_DISCONNECT": 1}, id="bulk")]
+)
 def test_spawn(ompi, settings):
     result = ompi.run("programs/dynamic", "spawn,three_groups", settings=settings)
     assert len(result.transports) == 6
@@ -186,7 +195,9 @@ def test_ompi_info_lists_every_setting():
     )
     table = re.findall(r'= "([A-Z_]+)", "([^"]*)",', (ROOT / "cvars/table.rs").read_text())
     assert len(table) > 20
-    assert re.findall(r":param:mtl_ferry_(\w+):value:(.*)", listing) == [(name.lower(), it) for name, it in table]
+    assert re.findall(r":param:mtl_ferry_(\w+):value:(.*)", listing) == [
+        (name.lower(), it) for name, it in table
+    ]
 
 
 @over_tcp
