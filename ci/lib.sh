@@ -71,11 +71,11 @@ need_rust() {
 # so that its copy of Rust's runtime cannot clash with that of a Rust program.
 build_rust() {
     local stage=$1 target=${CARGO_TARGET_DIR:-$ROOT/target}
-    local release=$target/release build=(cargo rustc --release --locked --target-dir "$target")
+    local release=$target/release cargo_rustc=(cargo rustc --release --locked --target-dir "$target")
     cd "$ROOT"
     # Optimising the tool would take longer than optimising the library, at every change.
-    "${build[@]}" --bin ferry-info -- -C opt-level=0 -C strip=symbols
-    "${build[@]}" --lib --crate-type staticlib
+    "${cargo_rustc[@]}" --bin ferry-info -- -C opt-level=0 -C strip=symbols
+    "${cargo_rustc[@]}" --lib --crate-type staticlib
     cp "$release/ferry-info" "$stage"
     cp "$release/ferry.h" "$stage"
     nm --defined-only --extern-only "$release/libferry.a" 2>/dev/null |
