@@ -82,7 +82,10 @@ build_rust() {
         awk '$3 ~ /^ferry_/ { print $3 }' >"$stage/exports"
     local roots
     mapfile -t roots < <(sed 's/^/--undefined=/' "$stage/exports")
-    ld --relocatable --gc-sections --force-group-allocation "${roots[@]}" "$release/libferry.a" -o "$stage/all.o"
+    # The header hides only what a shim calls, and neither shim calls everything.
+    sed 's/^/.hidden /' "$stage/exports" | as --noexecstack -o "$stage/hidden.o"
+    ld --relocatable --gc-sections --force-group-allocation "${roots[@]}" "$stage/hidden.o" "$release/libferry.a" \
+        -o "$stage/all.o"
     objcopy --keep-global-symbols "$stage/exports" --strip-debug \
         --remove-section .llvmbc --remove-section .llvmcmd "$stage/all.o" "$stage/ferry_rust.obj"
 }
