@@ -27,8 +27,8 @@ settings! {
     shm_eager_limit: usize = "SHM_EAGER_LIMIT", "64KiB", Size(0..=16 << 20), [];
     /// Reach the ranks of this node through shared memory, and not over the network.
     shared_memory: bool = "SHARED_MEMORY", "on", Flag, [];
-    /// Copy a neighbour's large messages straight out of its buffer, where the kernel allows that.
-    single_copy: bool = "SINGLE_COPY", "on", Flag, [];
+    /// Copy a neighbour's large messages straight out of its buffer, where the kernel allows that. `auto` also times two copies through shared memory, and takes the faster way.
+    single_copy: Option<bool> = "SINGLE_COPY", "auto", FlagOrAuto, [];
     /// Let a burst of small sends share packets. A lone send always leaves at once.
     merge: bool = "MERGE", "on", Flag, [];
     /// Let a waiting rank give up its core when another process wants it.

@@ -41,9 +41,14 @@ fn flags_are_read_in_every_spelling() {
         [("1 on true yes y enable enabled", true), ("0 off false no n disable disabled", false)]
     {
         for text in words.split(' ').flat_map(as_typed) {
-            let read = settings(&[("_HUGEPAGE", &text), ("_MERGE", &text)]);
+            let read = settings(&[("_HUGEPAGE", &text), ("_MERGE", &text), ("_SINGLE_COPY", &text)]);
             assert_eq!((read.hugepage, read.merge), (expected, expected), "{text:?}");
+            assert_eq!(read.single_copy, Some(expected), "{text:?}");
         }
+    }
+    for text in as_typed("auto") {
+        assert_eq!(settings(&[("_SINGLE_COPY", &text)]).single_copy, None, "{text:?}");
+        assert!(config(&[("_MERGE", &text)]).settings().is_err(), "{text:?}");
     }
 }
 

@@ -9,6 +9,7 @@ use super::{DeviceFilter, InterfaceFilter, TransportChoice};
 #[derive(Debug)]
 pub enum Kind {
     Flag,
+    FlagOrAuto,
     Number(RangeInclusive<i32>),
     NumberOrAuto(RangeInclusive<i32>),
     Size(RangeInclusive<u64>),
@@ -41,12 +42,14 @@ impl Kind {
         let text = tidy(text);
         let lower = text.to_ascii_lowercase();
         match self {
-            Self::Flag => match lower.as_str() {
+            Self::FlagOrAuto | Self::NumberOrAuto(_) if lower == "auto" || lower == "-1" => {
+                Some(Value::Int(AUTO))
+            }
+            Self::Flag | Self::FlagOrAuto => match lower.as_str() {
                 "1" | "on" | "true" | "yes" | "y" | "enable" | "enabled" => Some(Value::Int(1)),
                 "0" | "off" | "false" | "no" | "n" | "disable" | "disabled" => Some(Value::Int(0)),
                 _ => None,
             },
-            Self::NumberOrAuto(_) if lower == "auto" || lower == "-1" => Some(Value::Int(AUTO)),
             Self::Number(range) | Self::NumberOrAuto(range) => {
                 quantity(&lower)?.try_into().ok().filter(|number| range.contains(number)).map(Value::Int)
             }
@@ -61,8 +64,10 @@ impl Kind {
     /// A value as one would write it.
     pub fn show(&self, value: &Value) -> String {
         match (self, value) {
-            (Self::Flag, Value::Int(flag)) => (if *flag == 0 { "off" } else { "on" }).into(),
-            (Self::NumberOrAuto(_), Value::Int(AUTO)) => "auto".into(),
+            (Self::FlagOrAuto | Self::NumberOrAuto(_), Value::Int(AUTO)) => "auto".into(),
+            (Self::Flag | Self::FlagOrAuto, Value::Int(flag)) => {
+                (if *flag == 0 { "off" } else { "on" }).into()
+            }
             (_, Value::Int(number)) => number.to_string(),
             (_, Value::Size(size)) => show_size(*size),
             (_, Value::Text(text)) => text.clone(),
@@ -74,6 +79,7 @@ impl fmt::Display for Kind {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Flag => write!(out, "on or off (also 1/0, true/false, yes/no)"),
+            Self::FlagOrAuto => write!(out, "auto, {}", Self::Flag),
             Self::Number(range) => write!(out, "a number from {} to {}", range.start(), range.end()),
             Self::NumberOrAuto(range) => write!(out, "auto, or {}", Self::Number(range.clone())),
             Self::Size(range) => {

@@ -34,7 +34,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
             shared: Shared { transport, host, events, stats, polls: 1, was_busy: false },
             peers: Peers::default(),
             outbox: Outbox::new(settings.merge),
-            receives: Receives::new(ignored_tag_bits, settings.requests),
+            receives: Receives::new(ignored_tag_bits, settings),
             inbound: Inbound::default(),
         };
         assert_eq!(engine.add_peer(None), PeerId::OWN);

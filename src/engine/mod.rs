@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod burst;
+pub mod copy_choice;
 mod core;
 mod fifo;
 pub mod frame;

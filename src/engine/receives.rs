@@ -8,6 +8,7 @@ use super::matching::{Body, Contexts, Key, Message, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
+use crate::config::Settings;
 use crate::per_peer::PerPeer;
 use crate::transport::{PeerId, Transport};
 
@@ -30,9 +31,9 @@ fn acknowledge<T, H>(shared: &mut Shared<T, H>, outbox: &mut Outbox, message: &M
 }
 
 impl Receives {
-    pub fn new(ignored_tag_bits: i32, max_transfers: usize) -> Self {
+    pub fn new(ignored_tag_bits: i32, settings: &Settings) -> Self {
         let (contexts, probed, debts) = Default::default();
-        Self { contexts, ignored_tag_bits, probed, debts, transfers: Transfers::new(max_transfers) }
+        Self { contexts, ignored_tag_bits, probed, debts, transfers: Transfers::new(settings) }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -170,14 +171,11 @@ impl Receives {
         match message.body {
             Body::Offered { size, is_contiguous, address } => {
                 receive.buffer.truncate(size);
-                let fetch = |(from, into)| shared.transport.fetch(message.peer, from, into);
-                if !(receive.buffer.is_empty() || address.zip(receive.buffer.bytes_mut()).is_some_and(fetch))
-                {
-                    let transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
+                let mut transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
+                if !self.transfers.try_fetch(shared, &mut transfer, address) {
                     self.transfers.start(shared, outbox, transfer);
                     return None;
                 }
-                shared.stats.single_copy_bytes += receive.buffer.len() as u64;
             }
             Body::Own { .. } => {
                 let (send, data) = outbox.unanswered().unmatched(PeerId::OWN, message.id);

@@ -4,17 +4,20 @@
 //! pool delays a receive, and can never deadlock it.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 
 use slab::Slab;
 
+use super::copy_choice::{CopyChoice, Way};
 use super::fifo::{Fifo, Store};
 use super::frame::{BadFrame, Frame};
 use super::host::{Event, Status};
 use super::matching::Receive;
 use super::outbox::Outbox;
 use super::shared::Shared;
+use crate::config::Settings;
 use crate::per_peer::PerPeer;
-use crate::transport::{PeerId, Region, RemoteMemory};
+use crate::transport::{PeerId, Region, RemoteMemory, Transport};
 
 const MAX_GRANT: usize = 1 << 30;
 
@@ -29,11 +32,13 @@ pub struct Transfer {
     granted: usize,
     /// Set while the sender may write them remotely.
     region: Option<Region>,
+    /// Set if it could have been fetched: the length of the piece that is being timed.
+    timed_piece: Option<usize>,
 }
 
 impl Transfer {
     pub fn new(peer: PeerId, id: u32, receive: Receive, status: Status, is_sender_contiguous: bool) -> Self {
-        Self { peer, id, receive, status, is_sender_contiguous, granted: 0, region: None }
+        Self { peer, id, receive, status, is_sender_contiguous, granted: 0, region: None, timed_piece: None }
     }
 
     fn fail<T: RemoteMemory, H>(self, shared: &mut Shared<T, H>) {
@@ -51,6 +56,10 @@ impl Transfer {
 struct Share {
     active: usize,
     waiting: Fifo,
+    /// Only for a neighbour that has sent a large message.
+    choice: Option<Box<CopyChoice>>,
+    /// Then also: when the wait for its next piece began, in ticks.
+    piece_due_since: u64,
 }
 
 pub struct Transfers {
@@ -60,12 +69,14 @@ pub struct Transfers {
     waiting: Store<Transfer>,
     /// The peers that have a receive waiting, in turn.
     turns: VecDeque<PeerId>,
+    may_choose: bool,
 }
 
 impl Transfers {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(settings: &Settings) -> Self {
+        let (capacity, may_choose) = (settings.requests, settings.single_copy.is_none());
         let (shares, waiting, turns) = Default::default();
-        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns }
+        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns, may_choose }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -92,12 +103,43 @@ impl Transfers {
             .ok_or(BadFrame("data that nobody asked it for"))
     }
 
-    pub fn start<T: RemoteMemory, H>(
+    /// Does a whole transfer at once, from this address of its sender's. False if it must be started instead.
+    pub fn try_fetch<T: Transport, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        transfer: &mut Transfer,
+        address: Option<NonZeroU64>,
+    ) -> bool {
+        let Transfer { peer, receive, status, timed_piece, .. } = transfer;
+        if receive.buffer.is_empty() {
+            return true;
+        }
+        let Some((from, into)) = address.zip(receive.buffer.bytes_mut()) else { return false };
+        let mut choice = self.may_choose.then(|| self.shares[*peer].choice.get_or_insert_default());
+        if choice.as_mut().is_some_and(|choice| choice.choose(status.size) == Way::Stream) {
+            *timed_piece = Some(0);
+            return false;
+        }
+        let began = shared.transport.ticks();
+        if !shared.transport.fetch(*peer, from, into) {
+            return false;
+        }
+        if let Some(choice) = choice {
+            choice.learn(Way::Fetch, status.size, into.len(), shared.transport.ticks().saturating_sub(began));
+        }
+        shared.stats.single_copy_bytes += into.len() as u64;
+        true
+    }
+
+    pub fn start<T: Transport, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
         transfer: Transfer,
     ) {
+        if transfer.timed_piece.is_some() && !self.has_any(transfer.peer) {
+            self.shares[transfer.peer].piece_due_since = shared.transport.ticks();
+        }
         let (peer, share) = (transfer.peer, &self.shares[transfer.peer]);
         if outbox.is_closed(peer) {
             transfer.fail(shared);
@@ -157,13 +199,14 @@ impl Transfers {
         let transfer = self.owned_by(peer, index)?;
         transfer.granted =
             transfer.granted.checked_sub(size).ok_or(BadFrame("more data than was granted"))?;
+        transfer.timed_piece = transfer.timed_piece.map(|_| size);
         if let Some(region) = transfer.region.take() {
             shared.transport.unpin(region);
         }
         Ok(())
     }
 
-    pub fn landed<T: RemoteMemory, H>(
+    pub fn landed<T: Transport, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
@@ -179,13 +222,15 @@ impl Transfers {
     }
 
     /// Called when all the bytes announced so far are in place.
-    pub fn advance<T: RemoteMemory, H>(
-        &mut self,
-        shared: &mut Shared<T, H>,
-        outbox: &mut Outbox,
-        index: u16,
-    ) {
+    pub fn advance<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, index: u16) {
         let transfer = &self.pool[index.into()];
+        if let Share { choice: Some(choice), piece_due_since, .. } = &mut self.shares[transfer.peer] {
+            let now = shared.transport.ticks();
+            let ticks = now.saturating_sub(std::mem::replace(piece_due_since, now));
+            if let Some(len) = transfer.timed_piece {
+                choice.learn(Way::Stream, transfer.status.size, len, ticks);
+            }
+        }
         if transfer.receive.buffer.is_empty() {
             let Transfer { peer, receive, status, .. } = self.pool.remove(index.into());
             self.shares[peer].active -= 1;

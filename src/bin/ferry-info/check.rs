@@ -199,7 +199,7 @@ fn shared_memory(settings: &Settings) -> Finding {
 
 fn single_copy(settings: &Settings) -> Finding {
     let topic = Topic("single copy");
-    if !(settings.shared_memory && settings.single_copy) {
+    if !settings.shared_memory || settings.single_copy == Some(false) {
         return topic.ok("off, as the settings ask");
     }
     match neighbour::try_single_copy() {

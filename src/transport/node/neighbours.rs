@@ -43,7 +43,7 @@ impl Neighbours {
         let layout = Layout::for_node(ranks);
         let file = memory::create(layout)?;
         let mailboxes = Mailboxes::new(SharedMemory::map(&file, layout)?, layout);
-        let mark = getrandom::u64().ok().filter(|_| settings.single_copy).map(Box::new);
+        let mark = getrandom::u64().ok().filter(|_| settings.single_copy != Some(false)).map(Box::new);
         let (listener, name) = socket::listen()?;
         Ok((
             Self { mailboxes, file, calls: FxHashMap::default(), poller: poller.clone(), mark },

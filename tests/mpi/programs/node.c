@@ -102,6 +102,12 @@ static void crossing_offers(void)
     finish(&send);
 }
 
+static void many_crossing_offers(void)
+{
+    for (int round = 0; round < 40; round++)
+        crossing_offers();
+}
+
 static void to_oneself(void)
 {
     MPI_Datatype alternate;
@@ -129,5 +135,6 @@ static void to_oneself(void)
 int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(everyone), SCENARIO(nothing_can_be_opened), SCENARIO(shared_window),
-                         SCENARIO(past_a_sleeper), SCENARIO(crossing_offers), SCENARIO(to_oneself));
+                         SCENARIO(past_a_sleeper), SCENARIO(crossing_offers), SCENARIO(many_crossing_offers),
+                         SCENARIO(to_oneself));
 }
