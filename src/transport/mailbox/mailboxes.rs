@@ -259,7 +259,8 @@ impl<S: Segment> Mailboxes<S> {
         } else if !outlet.has_cell(theirs) {
             return self.stall(peer, |stats| &mut stats.credit_stalls);
         }
-        let (room, is_in_buffer) = match (most > INLINE_LEN).then(|| self.lend(slot, number)).flatten() {
+        let (room, is_in_buffer) = match (most > INLINE_LEN).then(|| self.lend(slot, most, number)).flatten()
+        {
             Some(buffer) => {
                 let start = buffer + if least < HEADER_LEN { 0 } else { CELL_LEN - HEADER_LEN };
                 (start..start + CHUNK_LEN, true)
@@ -287,11 +288,11 @@ impl<S: Segment> Mailboxes<S> {
         None
     }
 
-    fn lend(&mut self, slot: u16, until: u64) -> Option<usize> {
-        if !self.pool.has_one_for(slot) {
+    fn lend(&mut self, slot: u16, len: usize, until: u64) -> Option<usize> {
+        if !self.pool.has_one_for(slot, len) {
             self.reclaim();
         }
-        self.pool.lend(slot, until)
+        self.pool.lend(slot, len, until)
     }
 
     fn reclaim(&mut self) {

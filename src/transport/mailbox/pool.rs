@@ -1,6 +1,9 @@
 //! The buffers in a process's own segment, and who has yet to read each.
 
-use super::segment::{BUFFER_LEN, Layout};
+use super::segment::{BUFFER_LEN, CHUNK_LEN, Layout};
+
+/// A long payload goes round this many buffers. More would push each other out of a core's own cache.
+const PIPELINE: u8 = 16;
 
 /// A buffer that a neighbour has finished with once it has consumed this many chunks.
 #[derive(Clone, Copy)]
@@ -34,12 +37,14 @@ impl Pool {
         self.held[usize::from(slot)] > 0
     }
 
-    pub fn has_one_for(&self, slot: u16) -> bool {
-        self.free.len() > if self.has_lent_to(slot) { self.reserve } else { 0 }
+    /// For the first of `len` bytes.
+    pub fn has_one_for(&self, slot: u16, len: usize) -> bool {
+        (len <= CHUNK_LEN || self.held[usize::from(slot)] < PIPELINE)
+            && self.free.len() > if self.has_lent_to(slot) { self.reserve } else { 0 }
     }
 
-    pub fn lend(&mut self, slot: u16, until: u64) -> Option<usize> {
-        let offset = self.has_one_for(slot).then(|| self.free.pop())??;
+    pub fn lend(&mut self, slot: u16, len: usize, until: u64) -> Option<usize> {
+        let offset = self.has_one_for(slot, len).then(|| self.free.pop())??;
         self.held[usize::from(slot)] += 1;
         self.loans.push(Loan { offset, slot, until });
         Some(offset)

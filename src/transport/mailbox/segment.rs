@@ -33,7 +33,7 @@ pub const CELLS: usize = 2 * APART;
 pub const CELL_LEN: usize = 64;
 /// A cell is a [`Stamp`] and this many bytes.
 pub const INLINE_LEN: usize = CELL_LEN - 8;
-pub const CHUNK_LEN: usize = 8192;
+pub const CHUNK_LEN: usize = 16384;
 /// The spare line lets a chunk start where its payload is aligned, and spreads the buffers over the cache's sets.
 pub const BUFFER_LEN: usize = CHUNK_LEN + CELL_LEN;
 
@@ -79,7 +79,7 @@ impl Layout {
     /// The rings divide one mebibyte, so the segment is under 2 MiB for up to 1,024 ranks.
     pub fn for_node(ranks: usize) -> Self {
         let cells = ((1 << 20) / ranks.max(1)).saturating_sub(CELLS) / CELL_LEN;
-        Self { slots: ranks.try_into().unwrap_or(u16::MAX), cells: cells.clamp(12, 252) as u8, buffers: 120 }
+        Self { slots: ranks.try_into().unwrap_or(u16::MAX), cells: cells.clamp(12, 252) as u8, buffers: 60 }
     }
 
     pub fn slot(self, index: u16) -> usize {
