@@ -41,7 +41,7 @@ def test_large_messages_are_copied_once(mpi):
     assert (result.total("single_copy_bytes"), result.total("streamed_bytes")) == (2 * (300 * 1024 + 1), 0)
 
 
-@mark.parametrize(("setting", "ways"), [("auto", (True, True)), ("on", (True, False)), ("off", (False, True))])
+@mark.parametrize("setting,ways", [("auto", (True, True)), ("on", (True, False)), ("off", (False, True))])
 def test_only_auto_tries_both_ways(mpi, setting, ways):
     result = on_one_node(mpi, PROGRAM, "many_crossing_offers", settings={"SINGLE_COPY": setting})
     fetched, streamed = result.total("single_copy_bytes"), result.total("streamed_bytes")
