@@ -26,6 +26,8 @@ struct Record {
 #[derive(Default)]
 pub struct CopyChoice {
     records: [Record; SIZE_BOUNDS.len() + 1],
+    /// When the wait for its next streamed piece began, in ticks.
+    waiting_since: u64,
 }
 
 impl CopyChoice {
@@ -40,6 +42,11 @@ impl CopyChoice {
         // A fetch leaves the sender's core free, so it wins a close race.
         let streaming_wins = matches!(*costs, [Some(fetch), Some(stream)] if stream * 1.125 < fetch);
         if streaming_wins == is_trial { Way::Fetch } else { Way::Stream }
+    }
+
+    /// Begins the wait for a streamed piece, and returns how long the last wait took.
+    pub fn restart_wait(&mut self, now: u64) -> u64 {
+        now.saturating_sub(std::mem::replace(&mut self.waiting_since, now))
     }
 
     /// Takes the time for `len` bytes of a message of this size.

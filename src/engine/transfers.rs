@@ -32,7 +32,7 @@ pub struct Transfer {
     granted: usize,
     /// Set while the sender may write them remotely.
     region: Option<Region>,
-    /// Set if it could have been fetched: the length of the piece that is being timed.
+    /// Set if it is streamed by choice: the length of the piece that is being timed.
     timed_piece: Option<usize>,
 }
 
@@ -58,8 +58,6 @@ struct Share {
     waiting: Fifo,
     /// Only for a neighbour that has sent a large message.
     choice: Option<Box<CopyChoice>>,
-    /// Then also: when the wait for its next piece began, in ticks.
-    piece_due_since: u64,
 }
 
 pub struct Transfers {
@@ -115,12 +113,17 @@ impl Transfers {
             return true;
         }
         let Some((from, into)) = address.zip(receive.buffer.bytes_mut()) else { return false };
+        let (is_first, began) = (!self.has_any(*peer), shared.transport.ticks());
         let mut choice = self.may_choose.then(|| self.shares[*peer].choice.get_or_insert_default());
-        if choice.as_mut().is_some_and(|choice| choice.choose(status.size) == Way::Stream) {
+        if let Some(choice) = &mut choice
+            && choice.choose(status.size) == Way::Stream
+        {
+            if is_first {
+                choice.restart_wait(began);
+            }
             *timed_piece = Some(0);
             return false;
         }
-        let began = shared.transport.ticks();
         if !shared.transport.fetch(*peer, from, into) {
             return false;
         }
@@ -131,15 +134,12 @@ impl Transfers {
         true
     }
 
-    pub fn start<T: Transport, H>(
+    pub fn start<T: RemoteMemory, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
         transfer: Transfer,
     ) {
-        if transfer.timed_piece.is_some() && !self.has_any(transfer.peer) {
-            self.shares[transfer.peer].piece_due_since = shared.transport.ticks();
-        }
         let (peer, share) = (transfer.peer, &self.shares[transfer.peer]);
         if outbox.is_closed(peer) {
             transfer.fail(shared);
@@ -224,9 +224,8 @@ impl Transfers {
     /// Called when all the bytes announced so far are in place.
     pub fn advance<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, index: u16) {
         let transfer = &self.pool[index.into()];
-        if let Share { choice: Some(choice), piece_due_since, .. } = &mut self.shares[transfer.peer] {
-            let now = shared.transport.ticks();
-            let ticks = now.saturating_sub(std::mem::replace(piece_due_since, now));
+        if let Some(choice) = &mut self.shares[transfer.peer].choice {
+            let ticks = choice.restart_wait(shared.transport.ticks());
             if let Some(len) = transfer.timed_piece {
                 choice.learn(Way::Stream, transfer.status.size, len, ticks);
             }
