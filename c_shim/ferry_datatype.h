@@ -7,7 +7,7 @@
 #if MPICH_DATATYPE_ENGINE == MPICH_DATATYPE_ENGINE_DATALOOP
 
 /* MPIR_Typerep_pack walks a dataloop from its start for every piece. A segment remembers its place, which
- * keeps the time linear in the data. */
+ * keeps the time linear in the data. Moving it changes nothing of MPICH's, so ferry's own thread may do that. */
 #include "dataloop.h"
 #include "ferry_vector.h"
 
@@ -76,12 +76,15 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 #define TYPEREP_FLAGS
 #endif
 
+/* Other engines allocate as they go, so only MPICH's threads may use them. */
 static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cursor_t * cursor ATTRIBUTE((unused)))
 {
+    ferry_pause_background(true);
 }
 
 static void free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
 {
+    ferry_pause_background(false);
 }
 
 static void free_spare_segments(void)

@@ -122,7 +122,7 @@ static int probe_and_poll(int source, int tag, MPIR_Comm * comm, int mode, int *
         error = probe(source, tag, comm, CONTEXT_OFFSET(mode), &is_found, message, status);
         if (error || is_found || (flag && has_polled))
             break;
-        error = flag ? MPID_Progress_poke() : wait_for_news();
+        error = flag ? MPID_nem_ferry_test_progress(false) : wait_for_news();
     }
     if (flag)
         *flag = is_found;

@@ -27,6 +27,8 @@ static int stop_error(void)
 static int peer_error(MPIDI_VC_t * vc, const char *operation)
 {
     const char *cause = our_vc(vc)->loss ? our_vc(vc)->loss : "the connection was closed first";
+    if (our_vc(vc)->peer == FERRY_SELF)
+        return mpi_error(MPI_ERR_NO_MEM, "there is no memory to keep a message to this rank itself: post receives sooner");
     if (is_temporary(vc))
         return mpi_error(MPI_ERR_PORT, "the connection to the other job failed: %s", cause);
     return mpi_error(MPIX_ERR_PROC_FAILED, "%s rank %d%s failed: %s", operation, vc->pg_rank,

@@ -85,7 +85,9 @@ static void expect_sources(void *subject)
  * MPI_Finalize open until that sender finalizes too. */
 static int await_freed_receives(void *unused ATTRIBUTE((unused)))
 {
-    int error = finish_uncontacted();
+    /* CH3 closes only the connections that it knows of. */
+    ferry_pause_background(true);
+    int error = MPID_Progress_poke();
     ferry_visit_receives(expect_sources);
     for (; expected; expected = our_vc(expected)->next)
         error = error ? error : try_contact(expected, "receiving from");

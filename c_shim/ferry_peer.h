@@ -51,7 +51,7 @@ static int dial(MPIDI_VC_t * vc, const char *card, int port_tag)
 {
     MPIDI_PG_t *world = MPIDI_Process.my_pg;
     bool is_neighbour = vc->pg == world && vc->node_id == world->vct[MPIDI_Process.my_pg_rank].node_id;
-    uint32_t peer = ferry_connect(vc, card, port_tag, is_neighbour);
+    uint32_t peer = ferry_connect(vc, vc->pg == world ? vc->pg_rank : -1, card, port_tag, is_neighbour);
     if (peer == FERRY_NO_PEER)
         return mpi_error(is_temporary(vc) ? MPI_ERR_PORT : MPI_ERR_OTHER, "%s", ferry_error());
     bind_peer(vc, peer);

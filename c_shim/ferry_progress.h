@@ -7,16 +7,14 @@
 #include "ferry_recv.h"
 #include "ferry_send.h"
 
-#include <sched.h>
-
 /* How many rounds of progress may go to reading a dead peer's last messages. */
 #define LAST_WORD_ROUNDS 64
 
 /* Without threads, nemesis polls twice before it looks whether an event has ended its wait. */
 static bool skips_next_poll;
 
-/* The next poll is a blocking probe's. */
-static bool probe_waits;
+/* What the caller of the next poll allows, if MPICH calls it a non-blocking one. Most cannot bear to lose its lock. */
+static FerryWait allowed = FERRY_WAIT_MUST_RETURN;
 
 /* A packet's bytes are in ferry's inbox, which a nested poll would overwrite. */
 static bool is_in_packet_handler;
@@ -61,7 +59,7 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
         case FERRY_EVENT_KIND_ABSENT:
             return note_absence(event->subject, event->data);
         case FERRY_EVENT_KIND_STOPPED:
-        case FERRY_EVENT_KIND_YIELD:
+        case FERRY_EVENT_KIND_REST:
         case FERRY_EVENT_KIND_NONE:
             break;
     }
@@ -79,17 +77,12 @@ static int complete_held(void)
     return error;
 }
 
-static FerryWait wait_state(int is_blocking)
+static int last_completions;
+
+/* Since the last poll. */
+static bool has_progressed(void)
 {
-    static int last_completions;
-    int completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
-    bool has_progressed = completions != last_completions;
-    last_completions = completions;
-    if (has_progressed)
-        return FERRY_WAIT_BUSY;
-    if (is_blocking && MPIR_IS_THREADED)
-        return FERRY_WAIT_HOST_YIELDS;
-    return is_blocking ? FERRY_WAIT_MAY_NAP : FERRY_WAIT_MAY_YIELD;
+    return MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count) != last_completions;
 }
 
 static int handle_all(FerryEventKind kind, FerryEvent * event)
@@ -109,26 +102,33 @@ static int end_round(bool is_blocking)
     return error ? error : finish_uncontacted();
 }
 
-/* With MPICH's lock held, a yield would only let this rank's other threads find it taken. A blocking call lets go
- * of that lock between any two polls, so its callers are ready for this. Those of a non-blocking one are not. */
-static int end_round_and_yield(void)
+static void hold_global_lock(bool is_held)
 {
-    int error = end_round(true);
-    MPID_THREAD_CS_EXIT(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
-    sched_yield();
-    MPID_THREAD_CS_ENTER(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+    if (is_held)
+        MPID_THREAD_CS_ENTER(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+    else
+        MPID_THREAD_CS_EXIT(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
+}
+
+static int end_round_and_rest(bool is_blocking)
+{
+    int error = end_round(is_blocking);
+    if (!error && !has_progressed())
+        ferry_rest(is_blocking, hold_global_lock);
     return error;
 }
 
-static __attribute__((noinline)) int run_round(int is_blocking)
+static __attribute__((noinline)) int run_round(FerryWait wait)
 {
     FerryEvent event;
-    FerryEventKind kind = ferry_poll(wait_state(is_blocking), &event);
+    bool is_busy = has_progressed();
+    last_completions = MPL_atomic_relaxed_load_int(&MPIDI_CH3I_progress_completion_count);
+    FerryEventKind kind = ferry_poll(is_busy ? FERRY_WAIT_BUSY : wait, &event);
+    if (kind == FERRY_EVENT_KIND_REST)
+        return end_round_and_rest(wait == FERRY_WAIT_MAY_SLEEP);
     skips_next_poll = kind != FERRY_EVENT_KIND_NONE && !MPIR_IS_THREADED;
-    if (kind == FERRY_EVENT_KIND_YIELD)
-        return end_round_and_yield();
     int error = handle_all(kind, &event);
-    return error ? error : end_round(is_blocking);
+    return error ? error : end_round(wait == FERRY_WAIT_MAY_SLEEP);
 }
 
 static int poll_ferry(int is_blocking)
@@ -137,17 +137,27 @@ static int poll_ferry(int is_blocking)
         skips_next_poll = false;
         return MPI_SUCCESS;
     }
-    is_blocking |= probe_waits;
-    probe_waits = false;
-    return is_in_packet_handler ? MPI_SUCCESS : run_round(is_blocking);
+    FerryWait wait = is_blocking ? FERRY_WAIT_MAY_SLEEP : allowed;
+    allowed = FERRY_WAIT_MUST_RETURN;
+    if (wait == FERRY_WAIT_MUST_RETURN && !MPIR_IS_THREADED)
+        wait = FERRY_WAIT_MAY_YIELD;
+    return is_in_packet_handler ? MPI_SUCCESS : run_round(wait);
+}
+
+/* One round of MPICH's progress, for a caller that can bear to lose the lock. One that is blocked will call again, and
+ * has just found its wait unfinished. */
+FERRY_HOOK int MPID_nem_ferry_test_progress(bool is_blocked)
+{
+    allowed = is_blocked ? FERRY_WAIT_MAY_SLEEP : FERRY_WAIT_MAY_YIELD;
+    int error = MPID_Progress_poke();
+    allowed = FERRY_WAIT_MUST_RETURN;
+    return error;
 }
 
 /* For a blocking probe. A message that finds no receive completes nothing, and so ends no wait of MPICH's. */
 static int wait_for_news(void)
 {
-    probe_waits = true;
-    int error = MPID_Progress_poke();
-    probe_waits = false;
+    int error = MPID_nem_ferry_test_progress(true);
     MPID_THREAD_CS_YIELD(GLOBAL, MPIR_THREAD_GLOBAL_ALLFUNC_MUTEX);
     return error;
 }

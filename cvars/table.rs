@@ -29,6 +29,12 @@ settings! {
     shared_memory: bool = "SHARED_MEMORY", "on", Flag, [];
     /// Copy a neighbour's large messages straight out of its buffer, where the kernel allows that. `auto` also times two copies through shared memory, and takes the faster way.
     single_copy: Option<bool> = "SINGLE_COPY", "auto", FlagOrAuto, [];
+    /// The most memory for messages that come before their receives. Above it, senders are held back; it is raised, with a notice, if the program cannot go on otherwise.
+    unexpected_limit: usize = "UNEXPECTED_LIMIT", "64MiB", Size(0..=1 << 40), [];
+    /// Let a thread move messages while the program computes. Without it nothing moves outside MPI calls, and no sends are merged.
+    background: bool = "BACKGROUND", "on", Flag, [];
+    /// How long a blocked rank polls before it sleeps until there is news. `auto` polls for as long as its core is free.
+    spin: Option<std::time::Duration> = "SPIN", "auto", TimeOrAuto, [];
     /// Let a burst of small sends share packets. A lone send always leaves at once.
     merge: bool = "MERGE", "on", Flag, [];
     /// Let a waiting rank give up its core when another process wants it.

@@ -64,6 +64,8 @@ static int add_procs(mca_mtl_base_module_t * module, size_t count, ompi_proc_t *
     has_met_own_job = true;
     announce_notices();
     keep_one_sided_order();
+    if (flags.wants_sleep)
+        wrap_blocking_calls();
     return flags.bulk_connect ? connect_to_everyone() : OMPI_SUCCESS;
 }
 
@@ -72,6 +74,10 @@ static int add_procs(mca_mtl_base_module_t * module, size_t count, ompi_proc_t *
 static int del_procs(mca_mtl_base_module_t * module, size_t count, ompi_proc_t ** processes)
 {
     static char goodbye;
+    /* For the callers that only ferry's thread has met. */
+    ferry_pause_background(true);
+    progress();
+    unwrap_blocking_calls();
     lock();
     is_finalizing = true;
     for (peer_t * peer = peers; peer; peer = peer->next)

@@ -102,7 +102,8 @@ static bool contact(peer_t * peer)
         return peer->id != FERRY_NO_PEER;
     char *card = look_up_card(peer->process);
     bool is_neighbour = is_of_own_job(peer->process) && OPAL_PROC_ON_LOCAL_NODE(peer->process->super.proc_flags);
-    uint32_t id = card ? ferry_connect(peer, card, -1, is_neighbour) : FERRY_NO_PEER;
+    int rank = is_of_own_job(peer->process) ? (int) peer->process->super.proc_name.vpid : -1;
+    uint32_t id = card ? ferry_connect(peer, rank, card, -1, is_neighbour) : FERRY_NO_PEER;
     if (id != FERRY_NO_PEER) {
         bind_peer(peer, id);
     } else {

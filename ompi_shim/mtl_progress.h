@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "mtl_blocking.h"
 #include "mtl_recv.h"
 #include "mtl_send.h"
 
@@ -49,13 +50,19 @@ FERRY_INLINE void handle(FerryEventKind kind, const FerryEvent * event)
         handle_peer_event(kind, event);
 }
 
-/* Open MPI never says that a call blocks, so ferry may not nap. */
 FERRY_INLINE FerryWait wait_state(void)
 {
-    FerryWait idle = opal_using_threads()? FERRY_WAIT_HOST_YIELDS : FERRY_WAIT_MAY_YIELD;
-    FerryWait wait = has_completed ? FERRY_WAIT_BUSY : idle;
+    FerryWait wait = has_completed ? FERRY_WAIT_BUSY : is_blocked()? FERRY_WAIT_MAY_SLEEP : FERRY_WAIT_MAY_YIELD;
     has_completed = false;
     return wait;
+}
+
+static void hold_lock(bool is_held)
+{
+    if (is_held)
+        lock();
+    else
+        unlock();
 }
 
 /* Returns how many things have happened. */
@@ -69,15 +76,15 @@ static int progress(void)
     int count = 0;
     FerryEvent event;
     FerryEventKind kind = ferry_poll(wait_state(), &event);
-    while (kind != FERRY_EVENT_KIND_NONE && kind != FERRY_EVENT_KIND_YIELD) {
+    while (kind != FERRY_EVENT_KIND_NONE && kind != FERRY_EVENT_KIND_REST) {
         handle(kind, &event);
         count++;
         kind = event.is_last ? FERRY_EVENT_KIND_NONE : ferry_next_event(&event);
     }
     if (held_sends && !is_finalizing)
         count += settle_held_sends();
+    if (kind == FERRY_EVENT_KIND_REST && !has_completed)
+        ferry_rest(is_blocked(), hold_lock);
     unlock();
-    if (kind == FERRY_EVENT_KIND_YIELD)
-        sched_yield();
     return count;
 }

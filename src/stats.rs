@@ -95,10 +95,20 @@ stats! {
     shm_connections_total: COUNTER,
     /// The size of this rank's shared memory.
     shm_bytes: LEVEL,
-    /// Bytes that this rank has copied straight out of a neighbour's buffer.
+    /// Bytes that this rank has received straight out of a neighbour's buffer, with one copy.
     single_copy_bytes: COUNTER,
     /// Messages that this rank has sent to itself.
     own_messages: COUNTER,
+    /// Memory that unexpected messages take, as `UNEXPECTED_LIMIT` counts it.
+    unexpected_bytes: LEVEL,
+    /// The most that they have taken at once.
+    unexpected_bytes_peak: LEVEL,
+    /// Messages that this rank offered instead of sending, as their receiver had no room.
+    held_messages: COUNTER,
+    /// Rounds in which the background thread moved something.
+    background_rounds: COUNTER,
+    /// Times that this rank slept while it waited.
+    sleeps: COUNTER,
 }
 
 impl Stats {

@@ -64,8 +64,13 @@ fn an_unexpected_message_costs_little_beyond_its_payload() {
 
 #[test]
 fn an_unexpected_offer_costs_as_little_whatever_its_size() {
-    let offer =
-        |tag| Frame::Offer { envelope: envelope(0, SUSPECT, tag), id: 0, size: 1 << 40, is_contiguous: true };
+    let offer = |tag| Frame::Offer {
+        envelope: envelope(0, SUSPECT, tag),
+        id: 0,
+        size: 1 << 40,
+        is_contiguous: true,
+        is_held: false,
+    };
     let overhead = worst_overhead(0, |tag| offer(tag).encode().into());
     assert!((1..=MAX_OVERHEAD).contains(&overhead), "{overhead} bytes for an offer");
 }

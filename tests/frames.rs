@@ -17,9 +17,9 @@ fn any_frame(rng: &mut Rng) -> Frame {
     let (id, transfer, flag, size) =
         (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
     let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
-    match rng.u8(..10) {
+    match rng.u8(..15) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
-        1 => Frame::Offer { envelope, id, size, is_contiguous: flag },
+        1 => Frame::Offer { envelope, id, size, is_contiguous: flag, is_held: false },
         2 => Frame::Matched { id },
         3 => Frame::Grant { id, transfer, len: rng.u32(..), is_last: flag, remote },
         4 => Frame::Data { transfer, size },
@@ -27,12 +27,19 @@ fn any_frame(rng: &mut Rng) -> Frame {
         6 => Frame::Cancel { envelope, id },
         7 => Frame::Padding,
         8 => Frame::Address(rng.u64(..)),
+        9 => Frame::Offer { envelope, id, size: rng.usize(..=MAX_EAGER), is_contiguous: flag, is_held: true },
+        10 => Frame::Throttle(flag),
+        11 => Frame::Recall { id, ticket: rng.u64(..) },
+        12 => Frame::Recalled { ticket: rng.u64(..), size: rng.usize(..=MAX_EAGER) },
+        13 => Frame::Pushed { transfer },
         _ => Frame::CancelAnswer { id, is_cancelled: flag },
     }
 }
 
 fn offer(tag: i32, size: usize, is_contiguous: bool) -> Vec<u8> {
-    Frame::Offer { envelope: envelope(0, SUSPECT, tag), id: tag as u32, size, is_contiguous }.encode().into()
+    Frame::Offer { envelope: envelope(0, SUSPECT, tag), id: tag as u32, size, is_contiguous, is_held: false }
+        .encode()
+        .into()
 }
 
 fn grant(id: u32, len: usize, is_last: bool) -> Vec<u8> {
@@ -115,7 +122,13 @@ fn a_long_stream_of_data_lets_other_frames_through() {
 fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Vec<Event>) {
     let mut rig = Rig::with_pool(4);
     let innocent = rig.post(envelope(0, BYSTANDER, 0), 5, true);
-    let frame = Frame::Offer { envelope: envelope(0, BYSTANDER, 0), id: 1, size: 5, is_contiguous: false };
+    let frame = Frame::Offer {
+        envelope: envelope(0, BYSTANDER, 0),
+        id: 1,
+        size: 5,
+        is_contiguous: false,
+        is_held: false,
+    };
     rig.feed(BYSTANDER, &frame.encode());
     assert_eq!(rig.send(SUSPECT, EAGER_LIMIT + 1, true, false).1, 1);
     [0, 1].into_iter().for_each(|tag| _ = rig.post(envelope(0, SUSPECT, tag), 100, true));
@@ -159,6 +172,9 @@ fn a_bad_frame_fails_its_peer_and_nothing_else() {
         ("a grant too many", [grant(1, 1, false), grant(1, 1, false), grant(1, 1, false)].concat()),
         ("an answer for no message", header(Frame::Matched { id: 2 })),
         ("an answer for no message", [grant(1, 1, false), header(Frame::Matched { id: 1 })].concat()),
+        ("an answer for no message", header(Frame::Recall { id: 2, ticket: 0 })),
+        ("a payload that nobody recalled", header(Frame::Recalled { ticket: 0, size: 1 })),
+        ("data that nobody asked it for", header(Frame::Pushed { transfer: 0 })),
         ("an answer for no cancel", header(Frame::CancelAnswer { id: 1, is_cancelled: true })),
         ("data that nobody asked it for", header(Frame::Data { transfer: 0, size: 1 })),
         ("data that nobody asked it for", header(Frame::Data { transfer: u16::MAX, size: 1 })),

@@ -55,7 +55,7 @@ impl Job {
         let open =
             || Network::open(&settings, &wishes, &Placement::default(), 1, Notices::default()).unwrap();
         Self {
-            ranks: [(); 2].map(|()| Engine::new(open(), Directory::default(), &settings, 0)),
+            ranks: [(); 2].map(|()| Engine::new(open(), Directory::default(), &settings, "", 0)),
             losses: vec![],
         }
     }
@@ -65,7 +65,7 @@ impl Job {
     }
 
     fn dial(&mut self, from: usize, card: Card, caller: Caller) {
-        let peer = self.ranks[from].connect(Endpoint(1 - from), card, caller);
+        let peer = self.ranks[from].connect(Endpoint(1 - from), None, card, caller);
         self.ranks[from].host().0[1 - from] = Some(peer);
     }
 

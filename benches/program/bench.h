@@ -19,6 +19,8 @@ enum shape {
     WINDOW,         /* bytes in each message of a window */
     STRIDED_WINDOW, /* the same, gaps apart */
     BURST,          /* as for a window; only a small part of the case's time is its result */
+    OVERLAP,        /* as for one message; only a small part of the time counts here too */
+    QUESTIONS,      /* how many messages of 8 bytes, likewise */
     HALO,           /* bytes in the message for each face */
     QUEUE,          /* how many messages of 8 bytes */
     PEERS,          /* how many peers, each sent 8 bytes */

@@ -112,6 +112,7 @@ static struct load plan_load(enum shape shape, long number)
 {
     int window = number <= LARGEST_SMALL_MESSAGE ? SMALL_WINDOW : LARGE_WINDOW;
     switch (shape) {
+    case OVERLAP:
     case ONE_MESSAGE: return (struct load) {.size = number, .extent = number, .count = 1};
     case HALO: return (struct load) {.size = number, .extent = number, .count = HALO_FACES};
     case BURST:
@@ -138,7 +139,8 @@ static struct timing time_batches(const struct bench_case *kind, struct load *lo
     for (bool first = true; iterations; first = false) {
         double start = now();
         timing = kind->run(load, iterations);
-        double spent = kind->shape == BURST ? now() - start : timing.seconds;
+        bool counts_part = kind->shape == BURST || kind->shape == OVERLAP || kind->shape == QUESTIONS;
+        double spent = counts_part ? now() - start : timing.seconds;
         /* The peers of an idle poll must be told its length beforehand, so it has a single batch. */
         if (fixed_iterations || kind->shape == PEERS)
             break;

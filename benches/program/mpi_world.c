@@ -392,6 +392,90 @@ static struct timing idle(struct load *load, long iterations)
     return timing;
 }
 
+static double processor_seconds(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* Works for long enough to move 16 MiB, by this thread's own clock, and says how long that is. */
+static double compute(void)
+{
+    double seconds = getenv("FERRY_GUEST") ? 0.5 : 0.02;
+    for (double start = processor_seconds(); processor_seconds() - start < seconds;)
+        for (volatile int step = 0; step < 2000; step++) {
+        }
+    return seconds;
+}
+
+/* What a message adds to the time of the ranks that compute meanwhile: in MPI, or lost to another thread. */
+static struct timing overlap(struct load *load, long iterations, bool sender_computes, bool receiver_computes)
+{
+    int peer = only_peer();
+    struct timing timing = {0, iterations};
+    for (long i = 0; i < iterations; i++, next_payload(load)) {
+        MPI_Request request;
+        before_sending(load);
+        double start = start_together(), longest;
+        if (rank == 0)
+            MPI_Isend(load->out, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, &request);
+        else
+            MPI_Irecv(load->in, load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, &request);
+        double work = (rank == 0 ? sender_computes : receiver_computes) ? compute() : 0;
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        double added = work ? now() - start - work : 0;
+        if (rank == 1)
+            after_receiving(load, peer);
+        MPI_Allreduce(&added, &longest, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+        timing.seconds += longest;
+    }
+    return timing;
+}
+
+static struct timing overlap_send(struct load *load, long iterations) { return overlap(load, iterations, true, false); }
+static struct timing overlap_recv(struct load *load, long iterations) { return overlap(load, iterations, false, true); }
+static struct timing overlap_both(struct load *load, long iterations) { return overlap(load, iterations, true, true); }
+
+static int by_value(const void *one, const void *other)
+{
+    return (*(const double *) one > *(const double *) other) - (*(const double *) one < *(const double *) other);
+}
+
+/* Rank 0 times synchronous sends, a millisecond apart, to a rank that has posted their receives and computes. */
+static struct timing answer(struct load *load, long iterations, int percentile)
+{
+    int peer = only_peer(), count = load->count;
+    double times[count];
+    MPI_Request requests[count];
+    struct timing timing = {0, iterations};
+    for (long i = 0; i < iterations && rank == 1; i++, next_payload(load)) {
+        for (int k = 0; k < count; k++)
+            MPI_Irecv(incoming(load, k), load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD, &requests[k]);
+        start_together();
+        for (int done = 0; !done; MPI_Test(&requests[count - 1], &done, MPI_STATUS_IGNORE))
+            compute();
+        wait_all(count, requests);
+        after_receiving(load, peer);
+    }
+    for (long i = 0; i < iterations && rank == 0; i++, next_payload(load)) {
+        before_sending(load);
+        start_together();
+        for (int k = 0; k < count; k++) {
+            sleep_for(0.001);
+            double start = now();
+            MPI_Ssend(outgoing(load, k), load->size, MPI_BYTE, peer, TAG_DATA, MPI_COMM_WORLD);
+            times[k] = now() - start;
+        }
+        qsort(times, count, sizeof *times, by_value);
+        timing.seconds += times[(count - 1) * percentile / 100];
+    }
+    return timing;
+}
+
+static struct timing answer_median(struct load *load, long iterations) { return answer(load, iterations, 50); }
+static struct timing answer_99(struct load *load, long iterations) { return answer(load, iterations, 99); }
+
 const struct bench_case CASES[] = {
     {"pingpong", "a message of NUMBER bytes goes there and back; each way is an operation", ONE_MESSAGE, ping_pong},
     {"stream", "windows of 64 small or 8 large nonblocking sends, each acknowledged", WINDOW, stream},
@@ -402,6 +486,11 @@ const struct bench_case CASES[] = {
     {"halo", "six messages of NUMBER bytes go each way at once; all twelve are an operation", HALO, halo},
     {"last-send", "the delay of a window's last MPI_Send, when the sender then computes for 10 ms", BURST, last_send},
     {"last-isend", "the same for MPI_Isend, which is waited for after computing", BURST, last_isend},
+    {"overlap-send", "what a message of NUMBER bytes adds to 20 ms of its sender's work", OVERLAP, overlap_send},
+    {"overlap-recv", "the same for its receiver", OVERLAP, overlap_recv},
+    {"overlap-both", "the same when both compute", OVERLAP, overlap_both},
+    {"answer", "the median of NUMBER synchronous sends to a rank that tests every 20 ms", QUESTIONS, answer_median},
+    {"answer-99", "their 99th percentile", QUESTIONS, answer_99},
     {"posted", "NUMBER receives are posted, and then matched in reverse order", QUEUE, posted},
     {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
     {"posted-any", "like posted, from any source", QUEUE, posted_any},

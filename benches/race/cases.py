@@ -30,6 +30,11 @@ TITLES = {
     "blocking": "{size} {flow}, blocking sends",
     "last-send": "{size} delay of a burst's last MPI_Send",
     "last-isend": "{size} delay of a burst's last MPI_Isend",
+    "overlap-send": "time that {size} adds to its sender's work",
+    "overlap-recv": "time that {size} adds to its receiver's work",
+    "overlap-both": "time that {size} adds when both ends work",
+    "answer": "answer of a rank that computes, median of {number}",
+    "answer-99": "answer of a rank that computes, 99th percentile of {number}",
     "idle": "idle poll, {number} peers",
 }
 TITLES |= {SHARED_MEMORY + kind: f"{title}, shared memory" for kind, title in TITLES.items()}
@@ -78,7 +83,11 @@ class Case:
     @property
     def is_slow(self) -> bool:
         """Whether one sample can take a contender seconds."""
-        return self.pattern.startswith(("posted", "unexpected", "allreduce", "idle"))
+        return self.pattern.startswith(("posted", "unexpected", "allreduce", "idle", "answer"))
+
+    @property
+    def is_about_overlap(self) -> bool:
+        return self.pattern.startswith(("overlap", "answer"))
 
     @property
     def title(self) -> str:
@@ -143,6 +152,11 @@ def named_sets(transport: str) -> dict[str, Programme]:
     )
     shared_memory = against(None, " ".join([*NODE_SPEED, *NODE_QUEUES]))
     idle = against([], "idle:2 idle:200 shm-idle:2 shm-idle:200" if transport == "tcp" else "idle:2 idle:16")
+    overlaps = ["overlap-send:16m", "overlap-recv:16m", "overlap-both:16m"]
+    if transport == "tcp":
+        overlaps += ["answer:100", "answer-99:100"]
+        overlaps += [SHARED_MEMORY + case for case in overlaps]
+    overlap = against(None, " ".join(overlaps))
     targets = speed
     if transport == "tcp":
         targets = merged(
@@ -160,14 +174,16 @@ def named_sets(transport: str) -> dict[str, Programme]:
         "depths": against(None, queues(*DEPTHS)),
         "idle": idle,
         "shared-memory": shared_memory,
-        "all": merged(targets, extras, applications, idle),
+        "overlap": overlap,
+        "all": merged(targets, extras, applications, idle, overlap),
         "sweep": sweep(transport),
         "smoke": against(
             [],
             "pingpong:8 pingpong:4k stream:8 stream:288k exchange:8 exchange:64k fresh:64k strided:288k "
             f"{queues(1_000)} put:8 allreduce:8 idle:2 "
             "shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
-            "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8",
+            "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8 "
+            "overlap-both:1m answer:10",
         ),
     }
 

@@ -8,6 +8,8 @@ from .cases import Case
 
 FERRY, CONTROL, FLOOR = "ferry", "control", "floor"
 PEERS = {"tcp": ["nemesis", "ucx", "libfabric", "openmpi"], "verbs": ["ucx"]}
+# Ends the name of a peer that runs with its own progress thread.
+THREADED = "-thread"
 SETTING = "MPIR_CVAR_NEMESIS_FERRY_"
 
 # Inherited tuning would make "default settings" untrue.
@@ -53,6 +55,8 @@ class Contender:
         return self.library not in PREFIX_VARIABLES or bool(os.environ.get(PREFIX_VARIABLES[self.library]))
 
     def can_run(self, case: Case) -> bool:
+        if self.name.endswith(THREADED):
+            return case.is_about_overlap
         return self.name != FLOOR or case.kind in ("pingpong", "stream")
 
     def environment(self, case: Case) -> dict[str, str]:
@@ -99,7 +103,17 @@ def ferry(name: str, host: str, transport: str, settings: dict[str, str]) -> Con
     return Contender(name, "ferry", variables | {"MPIR_CVAR_NEMESIS_NETMOD": "ferry"})
 
 
+def with_thread(peer: Contender) -> Contender:
+    switch = "OMPI_MCA_btl_tcp_progress_thread" if peer.library == "openmpi" else "MPIR_CVAR_ASYNC_PROGRESS"
+    return Contender(peer.name + THREADED, peer.library, peer.variables | {switch: "1"})
+
+
 def rivals(transport: str) -> list[Contender]:
+    plain = plain_rivals(transport)
+    return [*plain, *(with_thread(it) for it in plain if it.name != FLOOR)]
+
+
+def plain_rivals(transport: str) -> list[Contender]:
     ucx = {"MPIR_CVAR_CH4_NETMOD": "ucx"}
     if transport == "verbs":
         return [

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from . import RaceError
 from .cases import Case, Programme, programme_of
-from .contenders import CONTROL, FERRY, FLOOR, PEERS, SETTING, Contender, ferry, rivals
+from .contenders import CONTROL, FERRY, FLOOR, PEERS, SETTING, THREADED, Contender, ferry, rivals
 
-NAMES = [FERRY, CONTROL, *PEERS["tcp"], FLOOR]
+NAMES = [FERRY, CONTROL, *PEERS["tcp"], *(peer + THREADED for peer in PEERS["tcp"]), FLOOR]
 
 DESCRIPTION = """\
 Races ferry against itself (the control), other MPI libraries and the floor: over TCP on loopback, and
@@ -22,6 +22,7 @@ contenders:
   nemesis         MPICH's own TCP netmod, in the same build
   ucx, libfabric  MPICH 5 from conda-forge, through micromamba (or set FERRY_BENCH_MPICH5=PREFIX)
   openmpi         Debian's Open MPI, on ob1
+  PEER-thread     the same with its own progress thread, in the cases about overlap
   floor           a busy-polled socket pair; over verbs, ib_write_lat and ib_write_bw
 Over verbs, ucx is the only peer that runs.
 
@@ -33,12 +34,15 @@ sets of cases:
   depths          queues of 1,000, 16,384 and 100,000 messages
   idle            MPI_Iprobe with 2 and with 200 connected peers (over verbs, 16)
   shared-memory   speed and deep queues within a node, against nemesis, ch4 and vader
-  all             targets, extras, applications and idle
+  overlap         what 16 MiB costs ranks that compute, and how soon such a rank answers
+  all             targets, extras, applications, idle and overlap
   sweep           latency and bandwidth against size, drawn as SVG
 
 single cases, as in stream:64k:
   pingpong, stream, exchange, fresh, strided, put, allreduce :BYTES
   pair-allreduce, halo, blocking, last-send, last-isend :BYTES
+  overlap-send, overlap-recv, overlap-both :BYTES
+  answer, answer-99 :MESSAGES
   posted, unexpected, posted-any, unexpected-any :MESSAGES
   idle :PEERS
 With shm- in front, as in shm-stream:64k, the ranks share a node.

@@ -65,10 +65,12 @@ fn withdraw(rig: &mut Rig, (pattern, request): (Envelope, Request)) {
 /// A header whose fields are small enough to name what is under way.
 fn plausible_header(kind_and_flags: u8, fields: u8, size: u8) -> [u8; HEADER_LEN] {
     let mut header = Frame::Packet { size: size.into() }.encode();
-    (header[0], header[1], header[4]) = (kind_and_flags % 10 + 1, kind_and_flags >> 4 & 1, fields % 8);
+    (header[0], header[1], header[4]) = (kind_and_flags % 14 + 1, kind_and_flags >> 4 & 1, fields % 8);
     (header[2], header[8], header[12]) = (fields >> 3 & 1, fields >> 4 & 1, fields >> 5 & 1);
     if let Ok(Frame::Grant { .. }) = Frame::decode(&header) {
         (header[1], header[8]) = (kind_and_flags >> 4 & 3, size);
+    } else if let Ok(Frame::Offer { .. }) = Frame::decode(&header) {
+        header[1] = kind_and_flags >> 4 & 3;
     }
     header
 }

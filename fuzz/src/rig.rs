@@ -15,6 +15,7 @@ use ferry::transport::*;
 /// Each is also that peer's rank and endpoint.
 pub const SUSPECT: PeerId = PeerId(1);
 pub const BYSTANDER: PeerId = PeerId(2);
+pub const UNEXPECTED_LIMIT: usize = 1000;
 pub const EAGER_LIMIT: usize = 64;
 pub const MAX_REGION: usize = 48;
 /// What surrounds every buffer, to show a write out of bounds.
@@ -124,6 +125,10 @@ impl RemoteMemory for Script {
         from.get().is_multiple_of(2)
     }
 
+    fn push(&mut self, _: PeerId, to: u64, _: &[u8]) -> bool {
+        to.is_multiple_of(2)
+    }
+
     fn expose(&mut self, _: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
         buffer.address().map(|_| self.lease(buffer.len().min(MAX_REGION)))
     }
@@ -193,8 +198,8 @@ pub fn eager(envelope: Envelope, payload: &[u8]) -> Vec<u8> {
 impl Rig {
     pub fn with_pool(requests: usize) -> Self {
         static DEFAULTS: LazyLock<Settings> = LazyLock::new(Settings::default);
-        let settings = Settings { requests, ..DEFAULTS.clone() };
-        let mut engine = Engine::new(Script::default(), Ledger::default(), &settings, 0);
+        let settings = Settings { requests, unexpected_limit: UNEXPECTED_LIMIT, ..DEFAULTS.clone() };
+        let mut engine = Engine::new(Script::default(), Ledger::default(), &settings, "", 0);
         for peer in [SUSPECT, BYSTANDER] {
             let (secret, addresses) = (Secret([0; 16]), Vec::new());
             let card = Card {
@@ -207,7 +212,7 @@ impl Rig {
                 local_socket: None,
                 notices: 0,
             };
-            assert_eq!(engine.connect(Endpoint(peer.index()), card, Caller::Port { tag: 0 }), peer);
+            assert_eq!(engine.connect(Endpoint(peer.index()), None, card, Caller::Port { tag: 0 }), peer);
         }
         let mut rig = Self {
             engine,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use super::{DeviceFilter, InterfaceFilter, TransportChoice};
 
@@ -13,6 +14,7 @@ pub enum Kind {
     Number(RangeInclusive<i32>),
     NumberOrAuto(RangeInclusive<i32>),
     Size(RangeInclusive<u64>),
+    TimeOrAuto,
     Choice(&'static [&'static str]),
     Devices,
     Interfaces,
@@ -54,6 +56,7 @@ impl Kind {
                 quantity(&lower)?.try_into().ok().filter(|number| range.contains(number)).map(Value::Int)
             }
             Self::Size(range) => quantity(&lower).filter(|size| range.contains(size)).map(Value::Size),
+            Self::TimeOrAuto => (lower == "auto" || time(&lower).is_some()).then_some(Value::Text(lower)),
             Self::Choice(choices) => choices.contains(&lower.as_str()).then_some(Value::Text(lower)),
             Self::Devices => DeviceFilter::parse(text).map(|_| Value::Text(text.into())),
             Self::Interfaces => InterfaceFilter::parse(text).map(|_| Value::Text(text.into())),
@@ -90,6 +93,7 @@ impl fmt::Display for Kind {
                     show_size(*range.end())
                 )
             }
+            Self::TimeOrAuto => write!(out, "auto, or a time with its unit, as in 50us or 2ms"),
             Self::Choice(choices) => write!(out, "one of {}", choices.join(", ")),
             Self::Devices => write!(out, "a list of DEVICE or DEVICE:PORT, with ^ before those to exclude"),
             Self::Interfaces => {
@@ -132,6 +136,11 @@ fn quantity(text: &str) -> Option<u64> {
     Some(scaled / 10u64.checked_pow(fraction.len().try_into().ok()?)?)
 }
 
+/// Keyboards have two signs for a millionth.
+fn time(text: &str) -> Option<Duration> {
+    humantime::parse_duration(&text.replace(['µ', 'μ'], "u")).ok()
+}
+
 /// env_logger takes any unknown word for a module's name, so a misspelt level would silence every message.
 fn log_filter(text: &str) -> Option<String> {
     let is_level = |word: &str| word.parse::<log::LevelFilter>().is_ok();
@@ -168,6 +177,12 @@ integers!(u8, u16, u32, usize);
 impl<T: FromValue> FromValue for Option<T> {
     fn from_value(value: &Value) -> Self {
         (*value != Value::Int(AUTO)).then(|| T::from_value(value))
+    }
+}
+
+impl FromValue for Option<Duration> {
+    fn from_value(value: &Value) -> Self {
+        time(&String::from_value(value))
     }
 }
 

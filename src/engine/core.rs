@@ -1,43 +1,56 @@
-//! The engine itself: it runs rounds of progress, opens and ends connections, and hands the rest to its parts.
+//! The engine itself: it runs rounds of progress, and hands the rest to its parts.
+
+use std::time::Duration;
 
 use super::burst::Urgency;
-use super::frame::{BadFrame, Frame};
-use super::host::{Endpoint, Envelope, Event, Host, Identity, Request, Status};
+use super::frame::Frame;
+use super::host::{Chore, Envelope, Event, Host, Request, Status};
 use super::inbound::{Consumers, Inbound, Miss};
 use super::matching::Receive;
 use super::outbox::{Copied, Outbox};
 use super::outgoing::Outgoing;
 use super::own;
-use super::peers::{Peers, State};
+use super::peers::Peers;
 use super::receives::Receives;
 use super::shared::Shared;
-use crate::card::Card;
 use crate::config::Settings;
 use crate::memory::SendBuffer;
 use crate::stats::Stats;
-use crate::transport::{Answer, CallId, Caller, Look, MAX_APPEND, PeerId, Signal, Transport};
+use crate::transport::{Look, MAX_APPEND, PeerId, Signal, Transport};
 
 pub struct Engine<T, H> {
-    shared: Shared<T, H>,
-    peers: Peers,
-    outbox: Outbox,
-    receives: Receives,
-    inbound: Inbound,
+    pub(super) shared: Shared<T, H>,
+    pub(super) peers: Peers,
+    pub(super) outbox: Outbox,
+    pub(super) receives: Receives,
+    pub(super) inbound: Inbound,
+    /// This process's own.
+    pub(super) group: String,
 }
 
 /// Rounds of progress.
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Matching overlooks `ignored_tag_bits`; a status keeps them.
-    pub fn new(transport: T, host: H, settings: &Settings, ignored_tag_bits: i32) -> Self {
-        let (events, stats) = Default::default();
+    pub fn new(transport: T, host: H, settings: &Settings, group: &str, ignored_tag_bits: i32) -> Self {
+        let (events, stats, was_busy, is_in_background, parked_bytes) = Default::default();
         let mut engine = Self {
-            shared: Shared { transport, host, events, stats, polls: 1, was_busy: false },
+            shared: Shared {
+                transport,
+                host,
+                events,
+                stats,
+                polls: 1,
+                was_busy,
+                is_in_background,
+                parked_bytes,
+            },
             peers: Peers::default(),
-            outbox: Outbox::new(settings.merge),
+            outbox: Outbox::default(),
             receives: Receives::new(ignored_tag_bits, settings),
             inbound: Inbound::default(),
+            group: group.into(),
         };
-        assert_eq!(engine.add_peer(None), PeerId::OWN);
+        assert_eq!(engine.add_peer(None, None), PeerId::OWN);
         engine
     }
 
@@ -55,7 +68,16 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// `None` ends the round.
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.has_event().then(|| self.shared.events.pop_front())?
+        while self.has_event() {
+            let event = match self.shared.events.pop_front()? {
+                Event::Parked(peer, chore) => self.run_parked(peer, chore),
+                event => Some(event),
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
     }
 
     /// Takes the next event if it is a completed receive, without copying a whole [`Event`] on the way.
@@ -67,20 +89,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
         Some((request, status))
     }
 
-    /// Carries the round on until there is an event to take, or it is over.
+    /// Carries the round on until there is an event to take, or it is over. The event may come to nothing.
     #[inline(always)]
     pub fn has_event(&mut self) -> bool {
         while self.shared.events.is_empty() {
-            if self.inbound.reading().is_some() {
-                self.take_input(None);
-            } else if let Some(signal) = self.shared.transport.next_signal() {
-                match signal {
-                    Signal::Readable(peer) => self.take_input(Some(peer)),
-                    other => self.handle(other),
-                }
-            } else if self.outbox.has_news() {
-                self.pump();
-            } else {
+            if !self.step() {
                 return false;
             }
         }
@@ -88,10 +101,29 @@ impl<T: Transport, H: Host> Engine<T, H> {
         true
     }
 
+    /// False if there is nothing left to do in this round.
+    #[inline(always)]
+    pub(super) fn step(&mut self) -> bool {
+        if self.inbound.reading().is_some() {
+            self.inbound.take_back();
+            self.take_input(None);
+        } else if let Some(signal) = self.shared.transport.next_signal() {
+            match signal {
+                Signal::Readable(peer) => self.take_input(Some(peer)),
+                other => self.handle(other),
+            }
+        } else if self.outbox.has_news() {
+            self.pump();
+        } else {
+            return false;
+        }
+        true
+    }
+
     /// Reads from a peer, or else goes on with what is in the inbox.
     #[inline(never)]
     fn take_input(&mut self, readable: Option<PeerId>) {
-        let Self { shared, peers, outbox, receives, inbound } = self;
+        let Self { shared, peers, outbox, receives, inbound, .. } = self;
         let consumers = &mut Consumers { shared, outbox, receives, peers };
         if let Some(peer) = readable {
             inbound.read(consumers, peer);
@@ -103,11 +135,12 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     #[inline(never)]
     fn handle(&mut self, signal: Signal) {
-        let Self { shared, peers, outbox, receives, .. } = self;
+        let Self { shared, outbox, receives, .. } = self;
         match signal {
             Signal::Readable(peer) => self.take_input(Some(peer)),
+            Signal::Call(call, caller) if shared.is_in_background => self.answer_alone(call, &caller),
             Signal::Call(call, caller) => self.answer(call, &caller),
-            Signal::Lost(peer, cause) => self.lose(peer, cause),
+            Signal::Lost(peer, cause) => self.attend(peer, Chore::Lost(cause)),
             Signal::Written { peer, id } => outbox.piece_moved(shared, peer, id),
             Signal::Landed { peer, transfer } => {
                 if let Err(bad) = receives.transfers_mut().landed(shared, outbox, peer, transfer) {
@@ -115,37 +148,34 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 }
             }
             Signal::Opened(peer) => {
-                shared.events.extend(peers.endpoint(peer).map(|endpoint| Event::Opened { endpoint }));
                 outbox.add_to_backlog(peer);
+                self.attend(peer, Chore::Opened);
             }
-            Signal::Absent(peer, cause) => {
-                shared.events.extend(peers.endpoint(peer).map(|endpoint| Event::Absent { endpoint, cause }));
-            }
+            Signal::Absent(peer, cause) => self.attend(peer, Chore::Absent(cause)),
         }
     }
 
     #[inline(never)]
-    fn pump(&mut self) {
-        self.outbox.pump_backlog(&mut self.shared, true);
-        for index in (0..self.peers.closing().len()).rev() {
-            let peer = self.peers.closing()[index];
-            let is_idle = !self.outbox.is_backlogged(peer) && !self.receives.transfers().has_any(peer);
-            if is_idle && self.shared.transport.drain(peer) {
-                self.finish_close(peer);
-            }
-        }
+    pub(super) fn pump(&mut self) {
+        self.outbox.pump_backlog(&mut self.shared);
+        self.advance_closes();
     }
 
-    /// Sends what can be sent without the host, for a thread that works while the program computes.
-    pub fn send_in_background(&mut self) {
-        self.shared.transport.poll(Look::Thorough);
-        self.outbox.pump_backlog(&mut self.shared, false);
+    /// Merging is off at first: it needs background rounds, to send the end of a burst.
+    pub fn set_merging(&mut self, merges: bool) {
+        self.outbox.set_merging(merges);
+        self.outbox.pump_backlog(&mut self.shared);
     }
 
-    /// Sends what is being held, and holds nothing from now on.
-    pub fn stop_merging(&mut self) {
-        self.outbox.stop_merging();
-        self.outbox.pump_backlog(&mut self.shared, false);
+    /// Whether a sender waits for room among the unexpected messages.
+    #[inline]
+    pub fn is_holding_senders(&self) -> bool {
+        self.receives.budget().is_holding()
+    }
+
+    /// Counts time for which that was so, in or out of the host. Returns the new budget if it had to be raised.
+    pub fn count_holding(&mut self, time: Duration, is_away: bool) -> Option<usize> {
+        self.receives.budget_mut().wait(&mut self.shared.stats, &mut self.outbox, time, is_away)
     }
 
     #[inline]
@@ -153,7 +183,12 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.outbox.has_backlog()
     }
 
-    /// How many rounds have begun.
+    /// Whether there is output that no round has tried yet.
+    pub fn has_unsent_news(&self) -> bool {
+        self.outbox.has_news()
+    }
+
+    /// How many rounds have begun, apart from those in the background.
     pub fn polls(&self) -> u64 {
         self.shared.polls
     }
@@ -186,7 +221,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Checks that every transfer and queue entry is accounted for, and returns how many operations are under way,
     /// apart from unmatched receives and messages.
     pub fn audit(&self) -> Result<usize, &'static str> {
-        Ok(self.outbox.audit()? + self.receives.transfers().audit()? + self.inbound.unfinished())
+        let unfinished = self.inbound.unfinished() + self.receives.budget().unfinished();
+        Ok(self.outbox.audit()? + self.receives.transfers().audit()? + unfinished)
     }
 }
 
@@ -248,6 +284,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.outbox.enqueue(&mut self.shared, to, Outgoing::Packet { data, request });
         if request.is_some() {
             self.shared.stats.packets += 1;
+            // As on the fast path, which refuses some ids.
+            self.outbox.take_id(to);
             self.outbox.pump_now(&mut self.shared, to);
         }
     }
@@ -334,111 +372,5 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Fails a context's receives and drops its messages, now and until it is detached, but for some tags.
     pub fn revoke(&mut self, context: u16, spared_tags: impl AsRef<[i32]>) {
         self.receives.revoke(&mut self.shared, &mut self.outbox, context, spared_tags.as_ref());
-    }
-}
-
-/// Connections.
-impl<T: Transport, H: Host> Engine<T, H> {
-    /// Starts to connect. Sends to the new peer wait in order until that is done.
-    pub fn connect(&mut self, endpoint: Endpoint, card: Card, caller: Caller) -> PeerId {
-        let peer = self.add_peer(Some(endpoint));
-        self.shared.transport.dial(peer, card, caller);
-        peer
-    }
-
-    fn add_peer(&mut self, endpoint: Option<Endpoint>) -> PeerId {
-        let Self { peers, outbox, receives, inbound, .. } = self;
-        let is_mentioned =
-            |peer| outbox.is_backlogged(peer) || receives.owes(peer) || inbound.reading() == Some(peer);
-        let peer = peers.add(endpoint, is_mentioned);
-        outbox.add_peer(peer);
-        receives.add_peer(peer);
-        inbound.add_peer(peer);
-        peer
-    }
-
-    fn answer(&mut self, call: CallId, caller: &Caller) {
-        let answer = match self.shared.host.identify(caller) {
-            Identity::Unknown => Answer::Later,
-            Identity::Finished => Answer::Refuse,
-            Identity::Known(_, Some(peer)) => Answer::Admit(peer),
-            Identity::Known(endpoint, None) => {
-                let peer = self.add_peer(Some(endpoint));
-                self.shared.host.bind(endpoint, peer);
-                Answer::Admit(peer)
-            }
-        };
-        self.shared.transport.answer(call, answer);
-    }
-
-    /// Sends what is queued, and then reports [`Event::Closed`]. Both ends must have agreed to close.
-    pub fn close(&mut self, peer: PeerId, keeps_connection: bool) {
-        if self.peers.state(peer) == State::Live {
-            self.peers.set_state(peer, State::Closing { keeps_connection });
-            self.outbox.add_to_backlog(peer);
-        }
-    }
-
-    fn finish_close(&mut self, peer: PeerId) {
-        self.shared.events.extend(self.peers.endpoint(peer).map(|endpoint| Event::Closed { endpoint }));
-        // A region that is still exposed must not outlive its receive.
-        let keeps = self.peers.state(peer) == State::Closing { keeps_connection: true }
-            && !self.receives.transfers().has_any(peer)
-            && self.shared.transport.drain(peer);
-        self.end(peer, if keeps { State::Kept } else { State::Gone });
-    }
-
-    #[cold]
-    fn reject(&mut self, peer: PeerId, bad: BadFrame) {
-        self.lose(peer, bad.to_string().into());
-    }
-
-    fn lose(&mut self, peer: PeerId, cause: Box<str>) {
-        match (self.peers.state(peer), self.peers.endpoint(peer)) {
-            // The other end has merely finished first.
-            (State::Closing { .. }, _) => self.finish_close(peer),
-            (State::Live, Some(endpoint)) => self.fail(endpoint, Some(peer), cause),
-            _ => {}
-        }
-    }
-
-    /// Fails everything that waits on a process, connected or not, and reports [`Event::Lost`].
-    pub fn fail(&mut self, endpoint: Endpoint, peer: Option<PeerId>, cause: Box<str>) {
-        if peer.is_some_and(|peer| self.peers.is_over(peer)) {
-            return;
-        }
-        self.shared.events.push_back(Event::Lost { endpoint, cause });
-        if let Some(peer) = peer {
-            self.end(peer, State::Gone);
-        }
-        self.receives.fail_posted(&mut self.shared, endpoint);
-    }
-
-    /// Fails whatever is under way with a peer. Its unmatched eager messages can still be received.
-    fn end(&mut self, peer: PeerId, state: State) {
-        // First, so that the device has let go of every buffer that is about to be handed back.
-        if state == State::Gone {
-            self.shared.transport.release(peer);
-        }
-        self.peers.set_state(peer, state);
-        self.outbox.close(&mut self.shared, peer);
-        self.inbound.close(&mut self.shared, peer);
-        self.receives.transfers_mut().fail(&mut self.shared, &mut self.outbox, peer);
-    }
-
-    /// The host will not name this peer again, and wants no more events about its endpoint.
-    pub fn forget(&mut self, peer: PeerId) {
-        if !self.peers.is_over(peer) {
-            self.end(peer, State::Gone);
-        }
-        let forgotten = self.peers.forget(peer);
-        self.shared.events.retain(|event| match event {
-            Event::Opened { endpoint }
-            | Event::Closed { endpoint }
-            | Event::Lost { endpoint, .. }
-            | Event::Absent { endpoint, .. }
-            | Event::Packet { endpoint, .. } => Some(*endpoint) != forgotten,
-            _ => true,
-        });
     }
 }

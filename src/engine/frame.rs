@@ -4,6 +4,8 @@
 //! |-------|------|-------|---------|------|--------|--------|---------|
 //! | most  | kind | flags | context | id   | source | tag    | size    |
 //! | grant | kind | flags | transfer | id   | length | key    | address |
+//!
+//! A ticket takes the place of the source and the tag.
 
 use super::host::Envelope;
 pub use crate::transport::HEADER_LEN;
@@ -28,6 +30,20 @@ pub enum Frame {
         id: u32,
         size: usize,
         is_contiguous: bool,
+        /// It would have been eager but for a throttle, and may be recalled.
+        is_held: bool,
+    },
+    /// While this is on, offer every message: the receiver has no room for more.
+    Throttle(bool),
+    /// Send this held message's payload now, although it has not been matched.
+    Recall {
+        id: u32,
+        ticket: u64,
+    },
+    /// That payload follows.
+    Recalled {
+        ticket: u64,
+        size: usize,
     },
     /// Where the payload of the next offer lies in its sender's memory, for a receiver that can fetch it.
     Address(u64),
@@ -47,6 +63,10 @@ pub enum Frame {
     Data {
         transfer: u16,
         size: usize,
+    },
+    /// A neighbour has put the granted bytes in their place itself.
+    Pushed {
+        transfer: u16,
     },
     /// Bytes for the host's own packet handlers follow.
     Packet {
@@ -79,6 +99,10 @@ const CANCEL: u8 = 7;
 const CANCEL_ANSWER: u8 = 8;
 const PADDING: u8 = 9;
 const ADDRESS: u8 = 10;
+const PUSHED: u8 = 11;
+const THROTTLE: u8 = 12;
+const RECALL: u8 = 13;
+const RECALLED: u8 = 14;
 
 #[inline(always)]
 fn words(header: &[u8; HEADER_LEN]) -> [u64; 3] {
@@ -92,15 +116,19 @@ impl Frame {
         let first = |kind: u8, flags: u8, short: u16, id: u32| {
             pair(u32::from(kind) | u32::from(flags) << 8 | u32::from(short) << 16, id)
         };
-        let message = |kind, flag: bool, it: Envelope, id, size: usize| {
-            [first(kind, flag.into(), it.context, id), pair(it.source as u32, it.tag as u32), size as u64]
+        let message = |kind, flags: u8, it: Envelope, id, size: usize| {
+            [first(kind, flags, it.context, id), pair(it.source as u32, it.tag as u32), size as u64]
         };
         let words = match self {
-            Self::Eager { envelope, id, size, is_sync } => message(EAGER, is_sync, envelope, id, size),
-            Self::Offer { envelope, id, size, is_contiguous } => {
-                message(OFFER, is_contiguous, envelope, id, size)
+            Self::Eager { envelope, id, size, is_sync } => message(EAGER, is_sync.into(), envelope, id, size),
+            Self::Offer { envelope, id, size, is_contiguous, is_held } => {
+                message(OFFER, u8::from(is_contiguous) | u8::from(is_held) << 1, envelope, id, size)
             }
-            Self::Cancel { envelope, id } => message(CANCEL, false, envelope, id, 0),
+            Self::Throttle(is_on) => [first(THROTTLE, is_on.into(), 0, 0), 0, 0],
+            Self::Recall { id, ticket } => [first(RECALL, 0, 0, id), ticket, 0],
+            Self::Recalled { ticket, size } => [first(RECALLED, 0, 0, 0), ticket, size as u64],
+            Self::Pushed { transfer } => [first(PUSHED, 0, transfer, 0), 0, 0],
+            Self::Cancel { envelope, id } => message(CANCEL, 0, envelope, id, 0),
             Self::Matched { id } => [first(MATCHED, 0, 0, id), 0, 0],
             Self::CancelAnswer { id, is_cancelled } => {
                 [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
@@ -126,8 +154,9 @@ impl Frame {
         let [first, second, size] = words(header);
         let envelope =
             Envelope { context: (first >> 16) as u16, source: second as i32, tag: (second >> 32) as i32 };
-        let is_plain =
-            first as u16 == EAGER.into() && (envelope.source | envelope.tag) >= 0 && size <= MAX_EAGER as u64;
+        let is_plain = first as u16 == u16::from(EAGER)
+            && (envelope.source | envelope.tag) >= 0
+            && size <= MAX_EAGER as u64;
         is_plain.then_some((envelope, (first >> 32) as u32, size as usize))
     }
 
@@ -149,9 +178,15 @@ impl Frame {
             (EAGER, 0..=1) => {
                 Self::Eager { envelope: envelope()?, id, size: size(MAX_EAGER)?, is_sync: flag }
             }
-            (OFFER, 0..=1) => {
-                Self::Offer { envelope: envelope()?, id, size: size(any)?, is_contiguous: flag }
+            (OFFER, 0..=3) => {
+                let is_held = flags & 2 != 0;
+                let size = size(if is_held { MAX_EAGER } else { any })?;
+                Self::Offer { envelope: envelope()?, id, size, is_contiguous: flag, is_held }
             }
+            (THROTTLE, 0..=1) => Self::Throttle(flag),
+            (RECALL, 0) => Self::Recall { id, ticket: second },
+            (RECALLED, 0) => Self::Recalled { ticket: second, size: size(MAX_EAGER)? },
+            (PUSHED, 0) => Self::Pushed { transfer: short },
             (CANCEL, 0) => Self::Cancel { envelope: envelope()?, id },
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },

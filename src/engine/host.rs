@@ -38,7 +38,8 @@ pub enum Identity {
     Known(Endpoint, Option<PeerId>),
 }
 
-/// What the engine asks of the MPI library. None of these may call the engine.
+/// What the engine asks of the MPI library. None of these may call the engine. Only the first two are called in the
+/// background.
 pub trait Host {
     /// Fills `into` with the next bytes of a scattered send.
     fn pack(&mut self, request: Request, into: &mut [u8]);
@@ -84,6 +85,13 @@ pub enum Event {
         endpoint: Endpoint,
         bytes: Range<usize>,
     },
+    /// The same, for bytes that came in the background.
+    ParkedPacket {
+        endpoint: Endpoint,
+        bytes: Box<[u8]>,
+    },
+    /// Keeps the place of something that a background round could not do. The host never gets it.
+    Parked(PeerId, Chore),
     Opened {
         endpoint: Endpoint,
     },
@@ -102,4 +110,16 @@ pub enum Event {
         endpoint: Endpoint,
         cause: Box<str>,
     },
+}
+
+/// What waits for the host to come back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Chore {
+    /// The host has yet to hear that this rank of its own job has called.
+    Introduce(u32),
+    Opened,
+    Packet(Box<[u8]>),
+    /// A packet before it may have made this the end of an orderly close.
+    Lost(Box<str>),
+    Absent(Box<str>),
 }

@@ -3,11 +3,11 @@
 use std::num::NonZeroU64;
 
 use super::frame::{BadFrame, Frame, HEADER_LEN};
-use super::host::{Envelope, Event, Host, Status};
-use super::matching::{Body, Message, Receive};
+use super::host::{Chore, Envelope, Event, Host, Status};
+use super::matching::{Body, Message, Offer, Receive, try_allocate};
 use super::outbox::Outbox;
 use super::peers::Peers;
-use super::receives::Receives;
+use super::receives::{NoMemory, Receives};
 use super::shared::Shared;
 use crate::memory::copy_small;
 use crate::per_peer::PerPeer;
@@ -49,6 +49,10 @@ enum Sink {
         is_sync: bool,
         bytes: Box<[u8]>,
     },
+    Recalled {
+        ticket: u64,
+        bytes: Box<[u8]>,
+    },
     Transfer(u16),
     Packet,
 }
@@ -70,6 +74,8 @@ pub struct Inbound {
     parsers: PerPeer<Parser>,
     /// Whose bytes are in the transport's inbox, and how many have been parsed.
     reading: Option<(PeerId, usize)>,
+    /// The host may be reading a packet there.
+    is_lent: bool,
 }
 
 impl Inbound {
@@ -80,6 +86,15 @@ impl Inbound {
     #[inline]
     pub fn reading(&self) -> Option<PeerId> {
         self.reading.map(|(peer, _)| peer)
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.is_lent
+    }
+
+    /// The host has finished with its packet.
+    pub fn take_back(&mut self) {
+        self.is_lent = false;
     }
 
     /// Reads from a peer: straight into the payload's place, if it has one, and then into the inbox.
@@ -110,9 +125,11 @@ impl Inbound {
                 Some(payload) => {
                     let bytes = offset..end.min(offset + payload.left);
                     offset = bytes.end;
-                    payload.take(to, bytes.clone());
-                    if let (Sink::Packet, Some(endpoint)) = (&payload.sink, to.peers.endpoint(peer)) {
-                        self.reading = Some((peer, offset));
+                    payload.take(to, peer, bytes.clone());
+                    if let (Sink::Packet, false) = (&payload.sink, to.shared.is_in_background)
+                        && let Some(endpoint) = to.peers.endpoint(peer)
+                    {
+                        (self.reading, self.is_lent) = (Some((peer, offset)), true);
                         to.shared.events.push_back(Event::Packet { endpoint, bytes });
                         return Ok(());
                     }
@@ -150,9 +167,14 @@ impl Inbound {
         message.ok_or(Miss::Other)
     }
 
-    /// Fails the receive that is being filled, and parses no more of this peer's.
-    pub fn close<T, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
+    /// Parses no more of this peer's.
+    pub fn stop(&mut self, peer: PeerId) {
         self.parsers[peer].is_closed = true;
+    }
+
+    /// Also fails the receive that is being filled.
+    pub fn close<T, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
+        self.stop(peer);
         if let Some(Payload { sink: Sink::Matched { receive, status, .. }, .. }) =
             self.parsers[peer].payload.take()
         {
@@ -252,13 +274,59 @@ impl Parser {
                 return finish_eager(to, peer, &receive, status, answer);
             }
             (None, Some(bytes)) => {
-                let message = Message { peer, id, tag: envelope.tag, body: Body::copied(bytes, is_sync) };
-                return to.receives.keep(to.shared, to.outbox, envelope, message);
+                let message =
+                    Body::copied(bytes, is_sync).map(|body| Message { peer, id, tag: envelope.tag, body });
+                let kept = message
+                    .ok_or(NoMemory)
+                    .and_then(|it| to.receives.keep(to.shared, to.outbox, envelope, it));
+                return self.check(to, peer, kept).unwrap_or_default();
             }
             (Some(receive), None) => Sink::Matched { receive, status, answer },
-            (None, None) => Sink::Unmatched { envelope, id, is_sync, bytes: vec![0; size].into() },
+            (None, None) => {
+                return self.copy_aside(to, peer, size, |bytes| Sink::Unmatched {
+                    envelope,
+                    id,
+                    is_sync,
+                    bytes,
+                });
+            }
         };
         self.payload = Some(Payload { left: size, sink });
+    }
+
+    #[inline(never)]
+    fn copy_aside<T, H>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        size: usize,
+        sink: impl FnOnce(Box<[u8]>) -> Sink,
+    ) {
+        let bytes = try_allocate(size, |bytes| bytes.resize(size, 0)).ok_or(NoMemory);
+        self.payload = self.check(to, peer, bytes).map(|bytes| Payload { left: size, sink: sink(bytes) });
+    }
+
+    /// A stream cannot go on without one of its messages.
+    #[inline(always)]
+    fn check<T, H, R>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        kept: Result<R, NoMemory>,
+    ) -> Option<R> {
+        kept.inspect_err(|NoMemory| self.give_up(to, peer)).ok()
+    }
+
+    #[cold]
+    fn give_up<T, H>(&mut self, to: &mut Consumers<'_, T, H>, peer: PeerId) {
+        to.receives.budget_mut().free_spare();
+        let (count, mebibytes) = (to.shared.stats.unexpected_depth, to.shared.stats.unexpected_bytes >> 20);
+        let cause = format!(
+            "its message found this rank out of memory, with {count} unexpected ones in {mebibytes} MiB: \
+             post receives sooner"
+        );
+        to.shared.events.push_back(Event::Parked(peer, Chore::Lost(cause.into())));
+        self.is_closed = true;
     }
 
     /// Returns the new offset.
@@ -274,17 +342,26 @@ impl Parser {
             Frame::Eager { envelope, id, size, is_sync } => {
                 self.begin_eager(to, peer, envelope, id, size, is_sync, &mut offset);
             }
-            Frame::Offer { envelope, id, size, is_contiguous } => {
-                let body = Body::Offered { size, is_contiguous, address: self.address.take() };
-                to.receives.arrived(
-                    to.shared,
-                    to.outbox,
-                    envelope,
-                    Message { peer, id, tag: envelope.tag, body },
-                );
+            Frame::Offer { envelope, id, size, is_contiguous, is_held } => {
+                let body =
+                    Body::Offered(Offer { size, is_contiguous, is_held, address: self.address.take() });
+                let message = Message { peer, id, tag: envelope.tag, body };
+                let kept = to.receives.arrived(to.shared, to.outbox, envelope, message);
+                self.check(to, peer, kept);
+            }
+            Frame::Recalled { ticket, size } => {
+                to.receives.budget().expect(peer, ticket, size)?;
+                self.copy_aside(to, peer, size, |bytes| Sink::Recalled { ticket, bytes });
+            }
+            Frame::Pushed { transfer } => {
+                to.receives.transfers_mut().landed(to.shared, to.outbox, peer, transfer)?
             }
             Frame::Address(address) => self.address = NonZeroU64::new(address),
-            Frame::Matched { .. } | Frame::Grant { .. } | Frame::CancelAnswer { .. } => {
+            Frame::Matched { .. }
+            | Frame::Grant { .. }
+            | Frame::CancelAnswer { .. }
+            | Frame::Recall { .. }
+            | Frame::Throttle(_) => {
                 to.outbox.answered(to.shared, peer, frame)?;
             }
             Frame::Data { transfer, size } => {
@@ -293,7 +370,7 @@ impl Parser {
             }
             Frame::Packet { size } => self.payload = Some(Payload { left: size, sink: Sink::Packet }),
             Frame::Cancel { envelope, id } => {
-                let is_cancelled = to.receives.withdraw(to.shared, peer, envelope, id);
+                let is_cancelled = to.receives.withdraw(to.shared, to.outbox, peer, envelope, id);
                 to.outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled });
             }
             Frame::Padding => {}
@@ -307,7 +384,11 @@ impl Parser {
             Sink::Matched { receive, status, answer } => finish_eager(to, peer, &receive, status, answer),
             Sink::Unmatched { envelope, id, is_sync, bytes } => {
                 let message = Message { peer, id, tag: envelope.tag, body: Body::Heap { bytes, is_sync } };
-                to.receives.arrived(to.shared, to.outbox, envelope, message);
+                let kept = to.receives.arrived(to.shared, to.outbox, envelope, message);
+                self.check(to, peer, kept);
+            }
+            Sink::Recalled { ticket, bytes } => {
+                to.receives.budget_mut().arrived(to.shared, to.outbox, ticket, bytes)
             }
             Sink::Transfer(index) => to.receives.transfers_mut().advance(to.shared, to.outbox, index),
             Sink::Packet => {}
@@ -343,7 +424,9 @@ impl Payload {
         let len = match &mut self.sink {
             Sink::Matched { receive, .. } => read_into(receive),
             Sink::Transfer(index) => read_into(to.receives.transfers_mut().receive(*index)),
-            Sink::Unmatched { bytes, .. } => transport.read(peer, last(bytes, left), left),
+            Sink::Unmatched { bytes, .. } | Sink::Recalled { bytes, .. } => {
+                transport.read(peer, last(bytes, left), left)
+            }
             Sink::Packet => transport.read(peer, &mut [], left),
         };
         self.left -= len;
@@ -352,12 +435,23 @@ impl Payload {
 
     /// Takes these bytes of the inbox.
     #[inline(never)]
-    fn take<T: Transport, H: Host>(&mut self, to: &mut Consumers<'_, T, H>, range: std::ops::Range<usize>) {
+    fn take<T: Transport, H: Host>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        range: std::ops::Range<usize>,
+    ) {
         let (from, host) = (&to.shared.transport.inbox()[range], &mut to.shared.host);
         match &mut self.sink {
             Sink::Matched { receive, .. } => receive.fill(host, from),
             Sink::Transfer(index) => to.receives.transfers_mut().receive(*index).fill(host, from),
-            Sink::Unmatched { bytes, .. } => last(bytes, self.left)[..from.len()].copy_from_slice(from),
+            Sink::Unmatched { bytes, .. } | Sink::Recalled { bytes, .. } => {
+                last(bytes, self.left)[..from.len()].copy_from_slice(from)
+            }
+            Sink::Packet if to.shared.is_in_background => {
+                to.shared.parked_bytes += from.len() + size_of::<Event>();
+                to.shared.events.push_back(Event::Parked(peer, Chore::Packet(from.into())));
+            }
             Sink::Packet => {}
         }
         self.left -= from.len();

@@ -29,6 +29,8 @@ pub struct Lane {
     /// queue is empty.
     copy_bound: usize,
     is_shared_memory: bool,
+    /// The peer has no room for messages that it has not asked for.
+    is_throttled: bool,
     burst: Burst,
     /// Answers to the peer. They go first, between whole frames, so that its transfers never wait for ours.
     replies: Fifo,
@@ -43,9 +45,15 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// One message in 256 may not. It ends in an event, so that even a loop of short sends polls, and hears of a
+    /// throttle.
     #[inline]
     pub fn may_skip_queue(&self, size: usize) -> bool {
-        size < self.copy_bound
+        size < self.copy_bound && self.last_id as u8 != u8::MAX
+    }
+
+    pub fn throttle(&mut self, is_on: bool) {
+        (self.is_throttled, self.copy_bound) = (is_on, 0);
     }
 
     /// There, no sends are merged: they would share no packet.
@@ -120,10 +128,10 @@ impl Lane {
         stores: &mut Stores,
         to: PeerId,
         terms: Terms,
-        has_host: bool,
     ) -> Option<Sequel> {
         if !self.has_output() {
-            self.copy_bound = terms.eager_limit.min(MAX_APPEND - HEADER_LEN) + 1;
+            self.copy_bound =
+                if self.is_throttled { 0 } else { terms.eager_limit.min(MAX_APPEND - HEADER_LEN) + 1 };
             self.is_shared_memory = terms.is_shared_memory;
             return None;
         } else if !self.is_in_mid_frame() {
@@ -134,7 +142,6 @@ impl Lane {
             match data.bytes().and_then(|bytes| shared.transport.write(to, bytes)) {
                 Some(0) => return None,
                 Some(len) => drop(data.split_off_front(len)),
-                None if data.address().is_none() && !has_host => return None,
                 None => {
                     let room = shared.transport.append(to, 1, data.len())?;
                     match data.split_off_front(room.len()).bytes() {
@@ -156,12 +163,13 @@ impl Lane {
         terms: Terms,
     ) -> Option<()> {
         let queue = if self.replies.is_empty() { &mut self.queue } else { &mut self.replies };
-        let (prelude, count) = stores.outgoing.front(queue)?.prelude(terms);
+        let (prelude, count) = stores.outgoing.front(queue)?.prelude(terms, self.is_throttled);
         let room = shared.transport.append(to, (count + 1) * HEADER_LEN, (count + 1) * HEADER_LEN)?;
         let item = stores.outgoing.pop(queue)?;
         let is_whole = matches!(item, Outgoing::Message { .. } | Outgoing::Packet { request: Some(_), .. });
         shared.stats.shm_messages += u64::from(is_whole && terms.is_shared_memory);
-        let (frame, payload, sequel) = item.into_frame(terms.eager_limit, &mut shared.stats);
+        let (frame, payload, sequel) =
+            item.into_frame(terms.eager_limit, self.is_throttled, &mut shared.stats);
         let (header, before) = room.as_chunks_mut().0.split_last_mut().expect("there is room for a header");
         before.fill(prelude.encode());
         *header = frame.encode();

@@ -99,6 +99,25 @@ impl Message {
 
 const INLINE: usize = 21;
 
+/// Packed, so that a body has room for its own tag.
+#[derive(Clone, Copy)]
+#[repr(C, packed(2))]
+pub struct Offer {
+    pub size: usize,
+    /// Where it lies in its sender's memory, if it may be fetched from there.
+    pub address: Option<NonZeroU64>,
+    pub is_contiguous: bool,
+    pub is_held: bool,
+}
+
+/// `None` if there is no memory.
+pub fn try_allocate(len: usize, fill: impl FnOnce(&mut Vec<u8>)) -> Option<Box<[u8]>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).ok()?;
+    fill(&mut bytes);
+    Some(bytes.into())
+}
+
 pub enum Body {
     Inline {
         bytes: [u8; INLINE],
@@ -109,11 +128,11 @@ pub enum Body {
         bytes: Box<[u8]>,
         is_sync: bool,
     },
-    /// With where it lies in its sender's memory, if it may be fetched from there.
-    Offered {
+    Offered(Offer),
+    /// The budget has the rest.
+    Held {
         size: usize,
-        is_contiguous: bool,
-        address: Option<NonZeroU64>,
+        ticket: u64,
     },
     /// This process's own, which is still in its send's buffer.
     Own {
@@ -122,25 +141,32 @@ pub enum Body {
 }
 
 impl Body {
-    pub fn copied(payload: &[u8], is_sync: bool) -> Self {
+    /// `None` if there is no memory.
+    pub fn copied(payload: &[u8], is_sync: bool) -> Option<Self> {
         let mut bytes = [0; INLINE];
         match bytes.get_mut(..payload.len()) {
             Some(front) => front.copy_from_slice(payload),
-            None => return Self::Heap { bytes: payload.into(), is_sync },
+            None => {
+                let bytes = try_allocate(payload.len(), |bytes| bytes.extend_from_slice(payload))?;
+                return Some(Self::Heap { bytes, is_sync });
+            }
         }
-        Self::Inline { bytes, len: payload.len() as u8, is_sync }
+        Some(Self::Inline { bytes, len: payload.len() as u8, is_sync })
     }
 
     pub fn payload(&self) -> &[u8] {
         match self {
             Self::Inline { bytes, len, .. } => &bytes[..usize::from(*len)],
             Self::Heap { bytes, .. } => bytes,
-            Self::Offered { .. } | Self::Own { .. } => &[],
+            Self::Offered(_) | Self::Held { .. } | Self::Own { .. } => &[],
         }
     }
 
     pub fn size(&self) -> usize {
-        if let Self::Offered { size, .. } | Self::Own { size } = self { *size } else { self.payload().len() }
+        match *self {
+            Self::Offered(Offer { size, .. }) | Self::Held { size, .. } | Self::Own { size } => size,
+            Self::Inline { .. } | Self::Heap { .. } => self.payload().len(),
+        }
     }
 
     /// Whether the sender waits to hear of the match.
@@ -256,6 +282,11 @@ impl Queues {
 
     pub fn is_revoked(&self, key: Key) -> bool {
         self.spared_tags.as_ref().is_some_and(|spared| !spared.contains(&key.tag()))
+    }
+
+    /// False if there is no memory for one more message.
+    pub fn has_room(&self) -> bool {
+        self.unexpected.has_room()
     }
 
     pub fn keep(&mut self, key: Key, message: Message) {

@@ -6,7 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+mod background;
+mod budget;
 mod burst;
+mod connections;
 pub mod copy_choice;
 mod core;
 mod fifo;
@@ -25,6 +28,7 @@ mod shared;
 mod transfers;
 mod unanswered;
 
+pub use background::Shift;
 pub use burst::Urgency;
 pub use host::*;
 pub use inbound::Miss;

@@ -20,6 +20,7 @@ pub struct Copied {
     pub is_held: bool,
 }
 
+#[derive(Default)]
 pub struct Outbox {
     lanes: PerPeer<Lane>,
     stores: Stores,
@@ -32,11 +33,6 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(merges: bool) -> Self {
-        let (lanes, stores, unanswered) = Default::default();
-        Self { lanes, stores, unanswered, backlog: Vec::new(), has_news: false, merges }
-    }
-
     pub fn add_peer(&mut self, peer: PeerId) {
         self.lanes.set(peer, Lane::default());
     }
@@ -104,7 +100,7 @@ impl Outbox {
         self.enqueue(shared, to, Outgoing::Message { envelope, id, data, request, is_sync });
         if is_held {
             shared.transport.cork(to);
-            self.append_output(shared, to, true);
+            self.append_output(shared, to);
             self.lanes[to].burst().resume(shared.transport.ticks());
         } else {
             self.pump_now(shared, to);
@@ -201,11 +197,10 @@ impl Outbox {
         self.lanes[peer].is_closed()
     }
 
-    /// Without the host, scattered data waits.
-    pub fn pump_backlog<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>, has_host: bool) {
+    pub fn pump_backlog<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>) {
         let mut index = 0;
         while index < self.backlog.len() {
-            if self.pump(shared, self.backlog[index], has_host) {
+            if self.pump(shared, self.backlog[index]) {
                 self.leave_backlog(index);
             } else {
                 index += 1;
@@ -217,7 +212,7 @@ impl Outbox {
     /// Sends to one peer without waiting for the next poll.
     pub fn pump_now<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>, to: PeerId) {
         // Searching a long backlog would cost more than the next poll's look at a peer with nothing to send.
-        if self.is_backlogged(to) && self.pump(shared, to, true) && self.backlog.last() == Some(&to) {
+        if self.is_backlogged(to) && self.pump(shared, to) && self.backlog.last() == Some(&to) {
             self.leave_backlog(self.backlog.len() - 1);
         }
     }
@@ -227,8 +222,8 @@ impl Outbox {
     }
 
     /// Sends as much as the transport takes. True if that was everything.
-    fn pump<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>, to: PeerId, has_host: bool) -> bool {
-        if !self.append_output(shared, to, has_host) {
+    fn pump<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>, to: PeerId) -> bool {
+        if !self.append_output(shared, to) {
             return self.is_closed(to);
         }
         let (is_flushed, lane) = (shared.transport.flush(to), &mut self.lanes[to]);
@@ -242,16 +237,11 @@ impl Outbox {
     }
 
     /// Appends as much as the transport takes. False unless the connection is open.
-    fn append_output<T: Transport, H: Host>(
-        &mut self,
-        shared: &mut Shared<T, H>,
-        to: PeerId,
-        has_host: bool,
-    ) -> bool {
+    fn append_output<T: Transport, H: Host>(&mut self, shared: &mut Shared<T, H>, to: PeerId) -> bool {
         let Some(terms) = shared.transport.terms(to).filter(|_| !self.is_closed(to)) else {
             return false;
         };
-        while let Some(sequel) = self.lanes[to].append_frame(shared, &mut self.stores, to, terms, has_host) {
+        while let Some(sequel) = self.lanes[to].append_frame(shared, &mut self.stores, to, terms) {
             match sequel {
                 Sequel::Nothing => {}
                 Sequel::Complete(request) => self.await_departure(shared, to, request),
@@ -282,6 +272,15 @@ impl Outbox {
                 let grant = Grant { transfer, len: len as usize, is_last, remote };
                 self.unanswered.granted(shared, to, id, grant).map(|task| self.perform(shared, to, task))
             }
+            Frame::Recall { id, ticket } => {
+                let (request, data) = self.unanswered.take_unmatched(to, id)?;
+                self.enqueue(shared, to, Outgoing::Recalled { ticket, data, request });
+                Ok(())
+            }
+            Frame::Throttle(is_on) => {
+                self.lanes[to].throttle(is_on);
+                Ok(())
+            }
             _ => unreachable!("{answer:?} is no answer"),
         }
     }
@@ -305,8 +304,8 @@ impl Outbox {
         self.unanswered.fail(shared, peer);
     }
 
-    pub fn stop_merging(&mut self) {
-        self.merges = false;
+    pub fn set_merging(&mut self, merges: bool) {
+        self.merges = merges;
     }
 
     /// Returns how many operations are under way.

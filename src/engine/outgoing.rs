@@ -29,9 +29,15 @@ pub enum Outgoing {
     },
     Control(Frame),
     Piece(Piece),
+    /// The payload of a held message.
+    Recalled {
+        ticket: u64,
+        data: SendBuffer,
+        request: Request,
+    },
 }
 
-/// Granted bytes of a large message, to be streamed.
+/// Granted bytes of a large message, to be streamed. With none, it says that they have been pushed.
 pub struct Piece {
     pub id: u32,
     pub transfer: u16,
@@ -55,15 +61,14 @@ pub enum Sequel {
 
 impl Outgoing {
     /// What goes before its own frame, and how many times.
-    pub fn prelude(&self, terms: Terms) -> (Frame, usize) {
+    pub fn prelude(&self, terms: Terms, is_throttled: bool) -> (Frame, usize) {
         let payload_len = match self {
-            Self::Message { data, .. } if data.len() > terms.eager_limit => {
+            Self::Message { data, .. } if data.len() > terms.eager_limit || is_throttled => {
                 let address = data.address().filter(|_| terms.is_shared_memory);
                 return (Frame::Address(address.unwrap_or(0) as u64), address.is_some().into());
             }
-            Self::Message { data, .. } | Self::Packet { data, .. } | Self::Piece(Piece { data, .. }) => {
-                data.len()
-            }
+            Self::Message { data, .. } | Self::Packet { data, .. } => data.len(),
+            Self::Piece(Piece { data, .. }) | Self::Recalled { data, .. } => data.len(),
             Self::Control(_) => 0,
         };
         let is_padded = payload_len >= MIN_PADDED_PAYLOAD && !terms.is_shared_memory;
@@ -71,7 +76,12 @@ impl Outgoing {
     }
 
     /// The header, the payload, and what follows.
-    pub fn into_frame(self, eager_limit: usize, stats: &mut Stats) -> (Frame, SendBuffer, Sequel) {
+    pub fn into_frame(
+        self,
+        eager_limit: usize,
+        is_throttled: bool,
+        stats: &mut Stats,
+    ) -> (Frame, SendBuffer, Sequel) {
         let nothing = || SendBuffer::scattered(0);
         match self {
             Self::Control(frame) => (frame, nothing(), Sequel::Nothing),
@@ -80,7 +90,9 @@ impl Outgoing {
                 data,
                 request.map_or(Sequel::Nothing, Sequel::CompletePacket),
             ),
-            Self::Message { envelope, id, data, request, is_sync } if data.len() <= eager_limit => {
+            Self::Message { envelope, id, data, request, is_sync }
+                if data.len() <= eager_limit && !is_throttled =>
+            {
                 stats.eager_messages += 1;
                 stats.eager_bytes += data.len() as u64;
                 let sequel = if is_sync {
@@ -90,11 +102,20 @@ impl Outgoing {
                 };
                 (Frame::Eager { envelope, id, size: data.len(), is_sync }, data, sequel)
             }
-            Self::Message { envelope, id, data, request, .. } => {
+            Self::Message { envelope, id, data, request, is_sync } => {
+                let (is_contiguous, is_held) =
+                    (data.address().is_some(), data.len() <= eager_limit && !is_sync);
                 stats.rendezvous_messages += 1;
-                let offer =
-                    Frame::Offer { envelope, id, size: data.len(), is_contiguous: data.address().is_some() };
+                stats.held_messages += u64::from(is_held);
+                let offer = Frame::Offer { envelope, id, size: data.len(), is_contiguous, is_held };
                 (offer, nothing(), Sequel::AwaitAnswer { id, request, rest: data })
+            }
+            Self::Recalled { ticket, data, request } => {
+                stats.streamed_bytes += data.len() as u64;
+                (Frame::Recalled { ticket, size: data.len() }, data, Sequel::Complete(request))
+            }
+            Self::Piece(piece) if piece.data.is_empty() => {
+                (Frame::Pushed { transfer: piece.transfer }, nothing(), Sequel::Continue(piece))
             }
             Self::Piece(mut piece) => {
                 let data = piece.data.split_off_front(MAX_DATA_FRAME);
@@ -106,7 +127,9 @@ impl Outgoing {
     /// The event that ends it when its peer has gone. A piece's request is failed with the unanswered sends.
     pub fn failure(&self) -> Option<Event> {
         match *self {
-            Self::Message { request, .. } => Some(Event::Sent { request, is_ok: false }),
+            Self::Message { request, .. } | Self::Recalled { request, .. } => {
+                Some(Event::Sent { request, is_ok: false })
+            }
             Self::Packet { request, .. } => {
                 request.map(|request| Event::PacketSent { request, is_ok: false })
             }

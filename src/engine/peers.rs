@@ -1,5 +1,6 @@
 //! Which peers there are, and how far each connection has got in its life.
 
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::host::Endpoint;
@@ -18,8 +19,11 @@ pub enum State {
 }
 
 struct Peer {
-    /// `None` for this process itself, and once the host has forgotten it.
+    /// `None` for this process itself, until the host has been introduced, and once it has forgotten it.
     endpoint: Option<Endpoint>,
+    /// If it is of this process's own job.
+    rank: Option<u32>,
+    is_forgotten: bool,
     state: State,
 }
 
@@ -29,14 +33,37 @@ pub struct Peers {
     closing: Vec<PeerId>,
     /// Gone and forgotten. Their ids are reused once nothing mentions them.
     retired: Vec<PeerId>,
+    /// The ranks of this job that have had a peer, and the one that each has now.
+    job: FxHashMap<u32, Option<PeerId>>,
 }
 
 impl Peers {
-    pub fn add(&mut self, endpoint: Option<Endpoint>, is_mentioned: impl Fn(PeerId) -> bool) -> PeerId {
+    pub fn add(
+        &mut self,
+        endpoint: Option<Endpoint>,
+        rank: Option<u32>,
+        is_mentioned: impl Fn(PeerId) -> bool,
+    ) -> PeerId {
         for id in self.retired.extract_if(.., |&mut id| !is_mentioned(id)) {
             self.all.remove(id.index());
         }
-        PeerId(self.all.insert(Peer { endpoint, state: State::Live }) as u32)
+        let id =
+            PeerId(self.all.insert(Peer { endpoint, rank, is_forgotten: false, state: State::Live }) as u32);
+        self.job.extend(rank.map(|rank| (rank, Some(id))));
+        id
+    }
+
+    pub fn has_met(&self, rank: u32) -> bool {
+        self.job.contains_key(&rank)
+    }
+
+    /// The peer that is connecting or connected to a rank of this job.
+    pub fn of_rank(&self, rank: u32) -> Option<PeerId> {
+        self.job.get(&rank)?.filter(|&id| self.state(id) == State::Live)
+    }
+
+    pub fn introduce(&mut self, id: PeerId, endpoint: Endpoint) {
+        self.all[id.index()].endpoint = Some(endpoint);
     }
 
     #[inline]
@@ -68,7 +95,11 @@ impl Peers {
 
     /// For a peer that is over. Returns the endpoint that it had.
     pub fn forget(&mut self, id: PeerId) -> Option<Endpoint> {
-        let Peer { endpoint, state } = &mut self.all[id.index()];
-        endpoint.take().inspect(|_| self.retired.extend((*state == State::Gone).then_some(id)))
+        let Peer { endpoint, rank, is_forgotten, state } = &mut self.all[id.index()];
+        self.job.extend(rank.take().map(|rank| (rank, None)));
+        if !std::mem::replace(is_forgotten, true) && *state == State::Gone {
+            self.retired.push(id);
+        }
+        endpoint.take()
     }
 }

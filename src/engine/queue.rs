@@ -70,9 +70,21 @@ impl<T: Keyed> Queue<T> {
     }
 
     /// Small steps keep a flood's cost close to what it holds.
+    fn step(&self) -> usize {
+        self.nodes.len() / 8 + 8
+    }
+
     #[cold]
     fn grow(&mut self) {
-        self.nodes.reserve_exact(self.nodes.len() / 8 + 8);
+        self.nodes.reserve_exact(self.step());
+    }
+
+    /// False if a push could run out of memory. A slab cannot try to grow, so a vector tries for it, and for the
+    /// indexes.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.nodes.len() < self.nodes.capacity()
+            || Vec::<Node<T>>::new().try_reserve_exact(4 * self.step()).is_ok()
     }
 
     #[inline]

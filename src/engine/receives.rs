@@ -2,9 +2,10 @@
 
 use slab::Slab;
 
+use super::budget::Budget;
 use super::frame::Frame;
 use super::host::{Endpoint, Envelope, Event, Host, Request, Status};
-use super::matching::{Body, Contexts, Key, Message, Receive};
+use super::matching::{Body, Contexts, Key, Message, Offer, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
@@ -20,12 +21,16 @@ pub struct Receives {
     /// How many unmatched messages owe each peer an answer.
     debts: PerPeer<usize>,
     transfers: Transfers,
+    budget: Budget,
 }
+
+/// A message could not be kept.
+pub struct NoMemory;
 
 fn acknowledge<T, H>(shared: &mut Shared<T, H>, outbox: &mut Outbox, message: &Message) {
     if let Body::Own { .. } = message.body {
         outbox.unanswered().matched(shared, PeerId::OWN, message.id).expect("its send waits");
-    } else if message.body.needs_answer() {
+    } else if message.body.needs_answer() && !matches!(message.body, Body::Held { .. }) {
         outbox.reply(message.peer, Frame::Matched { id: message.id });
     }
 }
@@ -33,7 +38,8 @@ fn acknowledge<T, H>(shared: &mut Shared<T, H>, outbox: &mut Outbox, message: &M
 impl Receives {
     pub fn new(ignored_tag_bits: i32, settings: &Settings) -> Self {
         let (contexts, probed, debts) = Default::default();
-        Self { contexts, ignored_tag_bits, probed, debts, transfers: Transfers::new(settings) }
+        let (transfers, budget) = (Transfers::new(settings), Budget::new(settings.unexpected_limit));
+        Self { contexts, ignored_tag_bits, probed, debts, transfers, budget }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -55,6 +61,20 @@ impl Receives {
 
     pub fn transfers_mut(&mut self) -> &mut Transfers {
         &mut self.transfers
+    }
+
+    #[inline]
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    pub fn budget_mut(&mut self) -> &mut Budget {
+        &mut self.budget
+    }
+
+    /// Whether a payload has been asked of this peer, and has yet to come.
+    pub fn expects_any(&self, peer: PeerId) -> bool {
+        self.transfers.has_any(peer) || self.budget.expects_any(peer)
     }
 
     #[inline(always)]
@@ -148,15 +168,24 @@ impl Receives {
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
         key: Key,
-        message: Message,
+        mut message: Message,
         receive: Receive,
     ) -> Option<Status> {
+        self.discharge(shared, outbox, &mut message);
         let status = self.deliver(shared, outbox, key, &message, receive);
         if message.body.needs_answer() {
             outbox.pump_now(shared, message.peer);
-            self.debts[message.peer] -= 1;
         }
         status
+    }
+
+    /// Undoes what keeping a message has counted.
+    #[inline]
+    fn discharge<T, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, message: &mut Message) {
+        if message.body.needs_answer() {
+            self.debts[message.peer] -= 1;
+        }
+        self.budget.release(&mut shared.stats, outbox, message);
     }
 
     fn deliver<T: Transport, H: Host>(
@@ -169,7 +198,11 @@ impl Receives {
     ) -> Option<Status> {
         let status = message.status(key);
         match message.body {
-            Body::Offered { size, is_contiguous, address } => {
+            Body::Held { ticket, .. } => {
+                self.budget.want(ticket, receive, status);
+                return None;
+            }
+            Body::Offered(Offer { size, is_contiguous, address, .. }) => {
                 receive.buffer.truncate(size);
                 let mut transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
                 if !self.transfers.try_fetch(shared, &mut transfer, address) {
@@ -203,13 +236,14 @@ impl Receives {
         outbox: &mut Outbox,
         envelope: Envelope,
         message: Message,
-    ) {
+    ) -> Result<(), NoMemory> {
         let Some(receive) = self.take_receive(shared, envelope) else {
             return self.keep(shared, outbox, envelope, message);
         };
         let request = receive.request;
         let status = self.deliver(shared, outbox, self.key(envelope), &message, receive);
         shared.events.extend(status.map(|status| Event::Received { request, status }));
+        Ok(())
     }
 
     /// For a message that no posted receive matches.
@@ -218,21 +252,27 @@ impl Receives {
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
         envelope: Envelope,
-        message: Message,
-    ) {
+        mut message: Message,
+    ) -> Result<(), NoMemory> {
         let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
         if queues.is_revoked(key) {
-            return acknowledge(shared, outbox, &message);
+            acknowledge(shared, outbox, &message);
+            return Ok(());
+        } else if !queues.has_room() {
+            return Err(NoMemory);
         }
+        self.budget.admit(&mut shared.stats, outbox, &mut message);
         self.debts[message.peer] += usize::from(message.body.needs_answer());
         queues.keep(key, message);
         shared.stats.count_unexpected();
+        Ok(())
     }
 
     /// The receiver's half of a cancelled send. False if the message has been matched.
     pub fn withdraw<T, H>(
         &mut self,
         shared: &mut Shared<T, H>,
+        outbox: &mut Outbox,
         peer: PeerId,
         envelope: Envelope,
         id: u32,
@@ -240,7 +280,8 @@ impl Receives {
         let (key, queues) = (self.key(envelope), self.contexts.get(envelope.context));
         let Some(position) = queues.find_sent(key, peer, id) else { return false };
         shared.stats.unexpected_depth -= 1;
-        self.debts[peer] -= usize::from(queues.take_message(position).1.body.needs_answer());
+        let (_, mut message) = queues.take_message(position);
+        self.discharge(shared, outbox, &mut message);
         true
     }
 
@@ -258,9 +299,9 @@ impl Receives {
             shared.stats.posted_depth -= 1;
             shared.events.push_back(Event::Revoked { request });
         }
-        for message in queues.extract_messages(is_doomed) {
+        for mut message in queues.extract_messages(is_doomed) {
             shared.stats.unexpected_depth -= 1;
-            self.debts[message.peer] -= usize::from(message.body.needs_answer());
+            self.discharge(shared, outbox, &mut message);
             acknowledge(shared, outbox, &message);
         }
     }

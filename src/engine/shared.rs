@@ -14,4 +14,8 @@ pub struct Shared<T, H> {
     pub polls: u64,
     /// Whether anything has come of this round.
     pub was_busy: bool,
+    /// Whether this round is the background thread's.
+    pub is_in_background: bool,
+    /// Of the packets that have been parked since the host was last here.
+    pub parked_bytes: usize,
 }

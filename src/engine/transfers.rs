@@ -17,9 +17,11 @@ use super::outbox::Outbox;
 use super::shared::Shared;
 use crate::config::Settings;
 use crate::per_peer::PerPeer;
-use crate::transport::{PeerId, Region, RemoteMemory, Transport};
+use crate::transport::{PeerId, Region, Remote, RemoteMemory, Transport};
 
 const MAX_GRANT: usize = 1 << 30;
+/// In the background, a neighbour's message of over this many times the eager limit is left for its sender to copy.
+const PUSH_FACTOR: usize = 4;
 
 pub struct Transfer {
     peer: PeerId,
@@ -34,11 +36,14 @@ pub struct Transfer {
     region: Option<Region>,
     /// Set if it is streamed by choice: the length of the piece that is being timed.
     timed_piece: Option<usize>,
+    /// Whether its sender is told where to copy it.
+    is_pushed: bool,
 }
 
 impl Transfer {
     pub fn new(peer: PeerId, id: u32, receive: Receive, status: Status, is_sender_contiguous: bool) -> Self {
-        Self { peer, id, receive, status, is_sender_contiguous, granted: 0, region: None, timed_piece: None }
+        let (granted, region, timed_piece, is_pushed) = Default::default();
+        Self { peer, id, receive, status, is_sender_contiguous, granted, region, timed_piece, is_pushed }
     }
 
     fn fail<T: RemoteMemory, H>(self, shared: &mut Shared<T, H>) {
@@ -108,11 +113,20 @@ impl Transfers {
         transfer: &mut Transfer,
         address: Option<NonZeroU64>,
     ) -> bool {
-        let Transfer { peer, receive, status, timed_piece, .. } = transfer;
+        let Transfer { peer, receive, status, timed_piece, is_pushed, .. } = transfer;
         if receive.buffer.is_empty() {
             return true;
         }
         let Some((from, into)) = address.zip(receive.buffer.bytes_mut()) else { return false };
+        // This rank's core is computing, and its sender's may be waiting.
+        *is_pushed = shared.is_in_background
+            && shared
+                .transport
+                .terms(*peer)
+                .is_some_and(|terms| into.len() > PUSH_FACTOR * terms.eager_limit);
+        if *is_pushed {
+            return false;
+        }
         let (is_first, began) = (!self.has_any(*peer), shared.transport.ticks());
         let mut choice = self.may_choose.then(|| self.shares[*peer].choice.get_or_insert_default());
         if let Some(choice) = &mut choice
@@ -179,12 +193,14 @@ impl Transfers {
     }
 
     fn grant<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, index: u16) {
-        let Transfer { peer, id, receive, is_sender_contiguous, granted, region, .. } =
+        let Transfer { peer, id, receive, is_sender_contiguous, granted, region, is_pushed, .. } =
             &mut self.pool[index.into()];
         *region = is_sender_contiguous.then(|| shared.transport.expose(*peer, &receive.buffer)).flatten();
         *granted = region.as_ref().map_or(receive.buffer.len(), |region| region.len).min(MAX_GRANT);
-        let (is_last, remote) =
-            (*granted == receive.buffer.len(), region.as_ref().map(|region| region.start));
+        let place = receive.buffer.address().filter(|_| *is_pushed);
+        let remote =
+            place.map(|it| Remote { address: it as u64, key: 0 }).or(region.as_ref().map(|it| it.start));
+        let is_last = *granted == receive.buffer.len();
         outbox.reply(*peer, Frame::Grant { id: *id, transfer: index, len: *granted as u32, is_last, remote });
     }
 
@@ -206,6 +222,7 @@ impl Transfers {
         Ok(())
     }
 
+    /// The granted bytes have been written remotely, or pushed.
     pub fn landed<T: Transport, H>(
         &mut self,
         shared: &mut Shared<T, H>,
@@ -214,7 +231,11 @@ impl Transfers {
         index: u16,
     ) -> Result<(), BadFrame> {
         let transfer = self.owned_by(peer, index)?;
-        shared.transport.unpin(transfer.region.take().ok_or(BadFrame("a write into no region"))?);
+        match transfer.region.take() {
+            Some(region) => shared.transport.unpin(region),
+            None if transfer.is_pushed => shared.stats.single_copy_bytes += transfer.granted as u64,
+            None => return Err(BadFrame("a write into no region")),
+        }
         transfer.receive.buffer.split_off_front(std::mem::take(&mut transfer.granted));
         shared.was_busy = true;
         self.advance(shared, outbox, index);

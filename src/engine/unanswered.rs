@@ -2,6 +2,8 @@
 //!
 //! Until its message is matched, such a send holds nothing that is limited.
 
+use std::collections::hash_map::Entry::Occupied;
+
 use rustc_hash::FxHashMap;
 
 use super::frame::BadFrame;
@@ -121,12 +123,20 @@ impl Unanswered {
 
     /// Ends a send of which the receiver wants nothing more.
     pub fn matched<T, H>(&mut self, shared: &mut Shared<T, H>, to: PeerId, id: u32) -> Result<(), BadFrame> {
-        let Some(&Entry { step: Step::Unmatched, request, .. }) = self.sends.get(&(to, id)) else {
-            return Err(BadFrame("an answer for no message"));
-        };
-        self.sends.remove(&(to, id));
+        let (request, _) = self.take_unmatched(to, id)?;
         shared.events.push_back(Event::Sent { request, is_ok: true });
         Ok(())
+    }
+
+    /// Forgets a send that nothing has been granted for, and returns its request and its bytes.
+    pub fn take_unmatched(&mut self, to: PeerId, id: u32) -> Result<(Request, SendBuffer), BadFrame> {
+        match self.sends.entry((to, id)) {
+            Occupied(send) if matches!(send.get().step, Step::Unmatched) => {
+                let Entry { request, rest, .. } = send.remove();
+                Ok((request, rest))
+            }
+            _ => Err(BadFrame("an answer for no message")),
+        }
     }
 
     pub fn cancel_answered<T, H>(
@@ -179,6 +189,11 @@ impl Entry {
         let task = if region.is_some() {
             shared.stats.rdma_bytes += len as u64;
             Task::Nothing
+        } else if remote
+            .zip(data.bytes())
+            .is_some_and(|(at, bytes)| shared.transport.push(to, at.address, bytes))
+        {
+            Task::Stream(Piece { id, transfer, data: SendBuffer::scattered(0), request: self.request })
         } else {
             shared.stats.streamed_bytes += len as u64;
             Task::Stream(Piece { id, transfer, data, request: self.request })

@@ -17,7 +17,8 @@ pub enum FerryIdentity {
     Known,
 }
 
-/// None of these may call ferry. They are called only from within a call of the host's, on its thread.
+/// None of these may call ferry. The first two may be called by ferry's own thread, at any time but during a
+/// pause: see `ferry_pause_background`. The others are called only from within a call of the host's.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct FerryHost {

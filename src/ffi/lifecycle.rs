@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::sync::Mutex;
 
 use super::host::FerryHost;
-use super::state::{self, RUNTIME, Runtime};
+use super::state::{self, RUNTIME, Runtime, start};
 use super::types::{FERRY_NO_PEER, c_text, text};
 use super::variables;
 use crate::card::Card;
@@ -47,6 +47,8 @@ pub struct FerryFlags {
     pub bulk_disconnect: bool,
     /// In seconds.
     pub link_timeout: u32,
+    /// Whether `SPIN` is set.
+    pub wants_sleep: bool,
 }
 
 static CARD: Mutex<Option<CString>> = Mutex::new(None);
@@ -103,8 +105,8 @@ pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFla
         Runtime::start(&RUNTIME, options.host, variables::take_config(), launch).map_err(|it| it.to_string())
     };
     match guarded(start).and_then(|started| started) {
-        Ok((card, Settings { bulk_connect, bulk_disconnect, link_timeout, .. })) => {
-            *flags = FerryFlags { bulk_connect, bulk_disconnect, link_timeout };
+        Ok((card, Settings { bulk_connect, bulk_disconnect, link_timeout, spin, .. })) => {
+            *flags = FerryFlags { bulk_connect, bulk_disconnect, link_timeout, wants_sleep: spin.is_some() };
             state::lock(&CARD).insert(c_text(&card.to_string())).as_ptr()
         }
         Err(cause) => {
@@ -120,7 +122,8 @@ pub extern "C" fn ferry_has_notices() -> bool {
     RUNTIME.with(|it| it.notices().speaks_for_node()) == Some(true)
 }
 
-/// Prints the notices of start-up, unless another rank does.
+/// Prints the notices of start-up, unless another rank does, and starts the background thread. The host must be able
+/// to identify any rank of its job from here on.
 ///
 /// # Safety
 /// `first_card` must be null, or rank 0's card as a C string.
@@ -129,6 +132,12 @@ pub unsafe extern "C" fn ferry_announce(first_card: *const c_char) {
     // SAFETY: the caller's promise.
     let card = unsafe { text(first_card) };
     RUNTIME.with(|it| it.announce(card.and_then(|card| card.parse().ok())));
+}
+
+/// Keeps the background thread out, until as many calls have said otherwise. What it has done shows at the next poll.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_pause_background(is_paused: bool) {
+    RUNTIME.with(|it| it.pause_background(is_paused));
 }
 
 #[unsafe(no_mangle)]
@@ -147,12 +156,14 @@ pub extern "C" fn ferry_await_output() {
 
 /// Starts to connect, as this rank or, with a tag of 0 or more, to the port with that tag. Returns the new
 /// peer, or `FERRY_NO_PEER` if the card is bad. A neighbour is one of the node's ranks that `FerryOptions` counted.
+/// `rank` is the callee's if it is of this job, and otherwise negative.
 ///
 /// # Safety
 /// `card` must be a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferry_connect(
     endpoint: *mut c_void,
+    rank: i32,
     card: *const c_char,
     port_tag: i32,
     is_neighbour: bool,
@@ -163,8 +174,14 @@ pub unsafe extern "C" fn ferry_connect(
         let card =
             card.parse::<Card>().inspect_err(|error| _ = state::set_message(&error.to_string())).ok()?;
         Some(
-            it.connect(Endpoint(endpoint.expose_provenance()), card, port_tag.try_into().ok(), is_neighbour)
-                .0,
+            it.connect(
+                Endpoint(endpoint.expose_provenance()),
+                rank.try_into().ok(),
+                card,
+                port_tag.try_into().ok(),
+                is_neighbour,
+            )
+            .0,
         )
     });
     peer.flatten().unwrap_or(FERRY_NO_PEER)
@@ -173,7 +190,7 @@ pub unsafe extern "C" fn ferry_connect(
 /// Sends what is queued, and then reports `Closed`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_close(peer: u32, keeps_connection: bool) -> bool {
-    RUNTIME.with(|it| it.engine().close(PeerId(peer), keeps_connection)).is_some()
+    start(|it| it.engine().close(PeerId(peer), keeps_connection)).is_some()
 }
 
 /// Fails everything that waits on a process, and reports `Lost`. `peer` may be `FERRY_NO_PEER`.
@@ -185,7 +202,7 @@ pub unsafe extern "C" fn ferry_fail(endpoint: *mut c_void, peer: u32, cause: *co
     // SAFETY: the caller's promise.
     let cause = unsafe { text(cause) }.unwrap_or_default();
     let peer = (peer != FERRY_NO_PEER).then_some(PeerId(peer));
-    RUNTIME.with(|it| it.engine().fail(Endpoint(endpoint.expose_provenance()), peer, cause.into())).is_some()
+    start(|it| it.engine().fail(Endpoint(endpoint.expose_provenance()), peer, cause.into())).is_some()
 }
 
 /// Tells the user that a peer has been lost, unless another rank of this node does.

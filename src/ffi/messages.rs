@@ -3,11 +3,14 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use super::state::{RUNTIME, Runtime};
+use super::state::{RUNTIME, Runtime, start};
 use super::types::{FerryBuffer, FerryEnvelope, FerryStatus};
 use crate::engine::{Copied, Receive, Request, Status, Urgency};
 use crate::memory::ReceiveBuffer;
 use crate::transport::PeerId;
+
+/// A smaller message is not worth waking the background thread for.
+const LARGE: usize = 16 << 10;
 
 /// How much a sender minds a short wait for company.
 #[repr(C)]
@@ -53,7 +56,7 @@ fn try_copy(copy: impl FnOnce(&mut Runtime) -> Option<Copied>) -> FerryCopied {
             result = FerryCopied { outcome: FerryCopy::Held, id };
         }
         Some(Copied { id, is_held: false }) => {
-            it.mind_backlog();
+            it.note_call();
             result = FerryCopied { outcome: FerryCopy::Sent, id };
         }
         None => {}
@@ -71,16 +74,6 @@ pub extern "C" fn ferry_has_backlog() -> bool {
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_await_departure(peer: u32, owner: *mut c_void) -> bool {
     start(|it| it.engine().await_departure(PeerId(peer), request(owner))).is_some()
-}
-
-/// Runs something that may leave output behind.
-#[inline(always)]
-fn start<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
-    RUNTIME.with(|it| {
-        let result = work(it);
-        it.mind_backlog();
-        result
-    })
 }
 
 #[inline(always)]
@@ -165,12 +158,10 @@ pub unsafe extern "C" fn ferry_send(
     id: &mut u32,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let data = unsafe { data.lend() };
+    let (is_large, data) = (data.len > LARGE, unsafe { data.lend() });
     let started = RUNTIME.with(|it| {
         *id = it.engine().send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
-        if it.engine().has_backlog() {
-            it.hurry_background();
-        }
+        if is_large || it.engine().has_backlog() { it.hurry_background() } else { it.note_call() }
     });
     started.is_some()
 }
@@ -224,7 +215,7 @@ pub unsafe extern "C" fn ferry_try_receive(
 ) -> bool {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    RUNTIME.with(move |it| it.engine().try_post(pattern.into(), receive)) == Some(true)
+    data.len <= LARGE && RUNTIME.with(move |it| it.engine().try_post(pattern.into(), receive)) == Some(true)
 }
 
 /// # Safety
@@ -238,13 +229,20 @@ pub unsafe extern "C" fn ferry_receive(
 ) -> FerryFound {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    found(start(|it| it.engine().post(pattern.into(), receive)), status)
+    let posted = start(|it| {
+        let status = it.engine().post(pattern.into(), receive);
+        if status.is_none() && data.len > LARGE {
+            it.hurry_background();
+        }
+        status
+    });
+    found(posted, status)
 }
 
 /// True if the receive had not been matched. It then gets no event.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_cancel_receive(context: u16, owner: *mut c_void) -> bool {
-    RUNTIME.with(|it| it.engine().cancel_receive(context, request(owner))) == Some(true)
+    start(|it| it.engine().cancel_receive(context, request(owner))) == Some(true)
 }
 
 /// Shows each posted receive to a function, which may not call ferry.

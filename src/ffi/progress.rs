@@ -34,8 +34,8 @@ pub enum FerryEventKind {
     /// A first call has found its process gone, for the cause at `data`. What is queued for it waits, and can be
     /// cancelled, until the host fails or forgets the peer.
     Absent,
-    /// The round found nothing, and the host should yield the core: see [`FerryWait::HostYields`].
-    Yield,
+    /// The round found nothing, and the host should call `ferry_rest`.
+    Rest,
     /// Ferry has stopped for good.
     Stopped,
 }
@@ -58,11 +58,11 @@ pub struct FerryEvent {
 pub enum FerryWait {
     /// The host has made progress of its own.
     Busy,
+    /// The host holds a lock that its other threads need, and cannot let go.
+    MustReturn,
     MayYield,
-    /// The host is blocked, and has no work or thread that a few milliseconds would hold up.
-    MayNap,
-    /// The host is blocked, and holds a lock that its other threads need. It yields when it is told to.
-    HostYields,
+    /// The host is blocked.
+    MaySleep,
 }
 
 /// Starts a round of progress, and takes its first event.
@@ -70,16 +70,33 @@ pub enum FerryWait {
 pub extern "C" fn ferry_poll(wait: FerryWait, event: &mut MaybeUninit<FerryEvent>) -> FerryEventKind {
     let wait = match wait {
         FerryWait::Busy => Wait::Busy,
+        FerryWait::MustReturn => Wait::MustReturn,
         FerryWait::MayYield => Wait::MayYield,
-        FerryWait::MayNap => Wait::MayNap,
-        FerryWait::HostYields => Wait::HostYields,
+        FerryWait::MaySleep => Wait::MaySleep,
     };
     let polled = RUNTIME.with(|it| match it.poll(wait) {
         Round::HasEvent => take_event(it, event),
         Round::Empty => FerryEventKind::None,
-        Round::Yield => FerryEventKind::Yield,
+        Round::Rest => FerryEventKind::Rest,
     });
     polled.unwrap_or(FerryEventKind::Stopped)
+}
+
+/// Yields the core, or sleeps until there is news. The host's own lock is let go meanwhile, by a call with false, and
+/// taken again. It must have been held since the poll, and since the host last found its wait unfinished.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_rest(may_sleep: bool, hold_lock: extern "C" fn(is_held: bool)) {
+    Runtime::rest(&RUNTIME, may_sleep, |rest| {
+        hold_lock(false);
+        rest();
+        hold_lock(true);
+    });
+}
+
+/// The host has completed something by itself, for which one of its threads may be sleeping.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_rouse() {
+    RUNTIME.with(Runtime::note_call);
 }
 
 #[unsafe(no_mangle)]
@@ -129,6 +146,11 @@ fn translate_next(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> F
             (status.size, data) = (bytes.len(), runtime.engine().inbox()[bytes].as_ptr().cast());
             (Kind::Packet, endpoint.0, false)
         }
+        Event::ParkedPacket { endpoint, bytes } => {
+            (status.size, data) = (bytes.len(), runtime.keep_packet(bytes).as_ptr().cast());
+            (Kind::Packet, endpoint.0, false)
+        }
+        Event::Parked(..) => unreachable!("the engine does its own chores"),
         Event::Lost { endpoint, cause } => {
             data = state::set_message(&cause).cast();
             (Kind::Lost, endpoint.0, false)

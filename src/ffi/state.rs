@@ -24,3 +24,13 @@ pub fn set_message(text: &str) -> *const c_char {
 pub fn message() -> *const c_char {
     RUNTIME.panic().map_or_else(|| lock(&MESSAGE).as_deref().unwrap_or(c"not running").as_ptr(), set_message)
 }
+
+/// Runs something that may leave output behind, or end another thread's wait.
+#[inline(always)]
+pub fn start<R>(work: impl FnOnce(&mut Runtime) -> R) -> Option<R> {
+    RUNTIME.with(|it| {
+        let result = work(it);
+        it.note_call();
+        result
+    })
+}

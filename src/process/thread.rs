@@ -18,6 +18,20 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Joi
     thread
 }
 
+/// From Linux 6.12, a thread with a shorter time slice than the running one's takes the core when it wakes. Its share of
+/// the core stays the same. Older kernels overlook the request.
+pub fn ask_for_short_turns() {
+    const SHORTEST_SLICE_NANOSECONDS: u64 = 100_000;
+    // SAFETY: the structure is plain data, and both calls are given its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size_of_val(&attributes), 0) == 0 {
+            attributes.sched_runtime = SHORTEST_SLICE_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 /// ThreadSanitizer sees this thread's calls of `memcpy` and `free`, but not ferry's locks, and would report races.
 /// It has one switch for reads and writes.
 fn tell_sanitizer(annotation: &std::ffi::CStr) {

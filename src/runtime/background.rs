@@ -1,85 +1,50 @@
-//! A thread that sends what the program leaves behind when it goes off to compute: the end of a merged burst,
-//! or messages that waited for a connection or for room. It starts the first time that there is any.
+//! The thread that moves messages while the program computes. [`super::handover`] tells it what to do.
 
-use std::io;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-const QUICKEST: Duration = Duration::from_millis(1);
-const SLOWEST: Duration = Duration::from_millis(32);
+use super::handover::QUICKEST;
 
-/// What the thread has found on one of its visits.
+/// After this many wake-ups in a row that came to nothing, the thread pauses. A descriptor can stay readable, as a
+/// listener does that has no room to accept.
+const MAX_IDLE_WAKEUPS: u32 = 64;
+const PAUSE: Duration = Duration::from_millis(4);
+
+/// How a visit has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visit {
-    /// With when to come again, if at all.
-    Done(Option<Duration>),
+    /// Come again at once.
+    Worked,
+    /// Wait for the network, for this long at most.
+    Watch(Duration),
+    ComeBack(Duration),
+    Park,
     /// The program is inside ferry.
     Busy,
     Stopped,
 }
 
-/// Waking the thread costs a system call, so it keeps looking for a while, ever less often, before it sleeps.
-#[derive(Default)]
-pub struct Background {
-    thread: Option<JoinHandle<()>>,
-    /// `None` while it sleeps.
-    period: Option<Duration>,
-    has_new_work: bool,
-    polls_seen: u64,
-}
-
-impl Background {
-    #[inline]
-    pub fn is_asleep(&self) -> bool {
-        self.period.is_none()
-    }
-
-    /// Whether it will come within the quickest period or two.
-    #[inline]
-    pub fn is_hurrying(&self) -> bool {
-        self.has_new_work
-    }
-
-    /// `visit` is what the thread does each time, should it have to be started.
-    pub fn hurry(&mut self, visit: impl Fn() -> Visit + Send + 'static) -> io::Result<()> {
-        self.has_new_work = true;
-        match (self.period.replace(QUICKEST), &self.thread) {
-            (Some(QUICKEST), _) => {}
-            (_, Some(thread)) => thread.thread().unpark(),
-            (_, None) => self.thread = Some(crate::process::thread::spawn("ferry-send", || run(visit))?),
-        }
-        Ok(())
-    }
-
-    /// Whether the program has not polled since the last visit.
-    pub fn is_unattended(&mut self, polls: u64) -> bool {
-        std::mem::replace(&mut self.polls_seen, polls) == polls
-    }
-
-    /// Ends a visit.
-    pub fn next_period(&mut self, has_backlog: bool) -> Option<Duration> {
-        let period = if std::mem::take(&mut self.has_new_work) { QUICKEST } else { self.period? * 2 };
-        self.period = (period <= SLOWEST || has_backlog).then_some(period.min(SLOWEST));
-        self.period
-    }
-
-    /// Call it once the thread's next visit will find ferry stopped.
-    pub fn join(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            thread.thread().unpark();
-            let _ = thread.join();
-        }
-    }
-}
-
-fn run(visit: impl Fn() -> Visit) {
-    let mut period = Some(QUICKEST);
+/// `wait` takes whether to watch the network, and a time-out. It says whether the bell rang, and silences that.
+pub fn run(visit: impl Fn() -> Visit, wait: impl Fn(bool, Option<Duration>) -> bool) {
+    let (mut period, mut idle_wakeups) = (QUICKEST, 0);
     loop {
-        period.map_or_else(thread::park, thread::park_timeout);
-        period = match visit() {
-            Visit::Done(next) => next,
-            // Whatever woke this thread must not be forgotten.
-            Visit::Busy => Some(period.map_or(QUICKEST, |period| period.min(4 * QUICKEST))),
+        let outcome = visit();
+        (period, idle_wakeups) = match outcome {
+            Visit::ComeBack(period) => (period, 0),
+            Visit::Busy => (period, 0),
+            Visit::Watch(_) => (QUICKEST, idle_wakeups % MAX_IDLE_WAKEUPS + 1),
+            _ => (QUICKEST, 0),
+        };
+        let mut has_rung = match outcome {
+            Visit::Worked => false,
+            Visit::Watch(_) if idle_wakeups == MAX_IDLE_WAKEUPS => wait(false, Some(PAUSE)),
+            Visit::Watch(timeout) => wait(true, Some(timeout)),
+            Visit::ComeBack(_) | Visit::Busy => wait(false, Some(period)),
+            Visit::Park => wait(false, None),
             Visit::Stopped => return,
         };
+        while has_rung {
+            period = QUICKEST;
+            has_rung = wait(false, Some(period));
+        }
     }
 }

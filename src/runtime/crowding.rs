@@ -3,7 +3,7 @@
 //! Counting ranks would miss spawned jobs, threads and other users, so this goes by what the kernel does. A rank
 //! that has waited a while tries yielding, and keeps on while that switches it out. Yielding alone is not enough:
 //! Hydra puts each rank in a scheduling group of its own, which gets its share whatever it yields. So a rank that
-//! keeps losing much of its core also naps, for a small part of the time that it has waited.
+//! keeps losing much of its core also sleeps, until there is news.
 
 use std::time::{Duration, Instant};
 
@@ -20,19 +20,12 @@ const TRIAL_INTERVAL: u32 = 16;
 /// Yields between looks at whether any led anywhere. On a crowded core most do not.
 const SAMPLE: u32 = 2;
 const CROWDED_SAMPLE: u32 = 2048;
-/// Where most yields do let another process run, a wait tries this many before it naps. They cost less.
-const YIELDS_BEFORE_NAP: u32 = 64;
+/// Where most yields do let another process run, a wait tries this many before it sleeps. They cost less.
+const YIELDS_BEFORE_SLEEP: u32 = 64;
 
-/// How much time others must take, beyond a quarter of the core, before this rank naps. Daemons take less.
+/// How much time others must take, beyond a quarter of the core, before this rank sleeps. Daemons take less.
 const MAX_LOSS: Duration = Duration::from_millis(10);
-const NAPPING_SPELL: Duration = Duration::from_millis(500);
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(4);
-
-pub enum Rest {
-    Yield,
-    Nap(Duration),
-}
+const SLEEPY_SPELL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Idle {
@@ -62,7 +55,7 @@ impl Idle {
         if self.rests > 0 {
             self.waits = self.waits.wrapping_add(1);
             self.spin = if self.waits.is_multiple_of(TRIAL_INTERVAL) { MAX_SPIN / 2 } else { self.spin / 4 };
-            self.share.wait = None;
+            self.share.last_look = None;
         } else {
             self.spin = self.spin.max(self.idle_polls.saturating_mul(2)).min(MAX_SPIN);
         }
@@ -77,16 +70,15 @@ impl Idle {
         (is_crowded || self.idle_polls >= PATIENCE) && self.is_enabled
     }
 
-    pub fn choose_rest(&mut self, may_nap: bool) -> Rest {
+    /// Counts a rest, and says whether a yield would not be enough.
+    pub fn needs_sleep(&mut self, may_sleep: bool) -> bool {
         (self.idle_polls, self.rests) = (0, self.rests.saturating_add(1));
-        let is_yield_enough = self.crowd.takes_yields && self.rests <= YIELDS_BEFORE_NAP;
-        let is_measured = may_nap && self.crowd.is_present && !is_yield_enough;
+        let is_yield_enough = self.crowd.takes_yields && self.rests <= YIELDS_BEFORE_SLEEP;
+        let is_measured = may_sleep && self.crowd.is_present && !is_yield_enough;
         if !is_measured {
-            self.share.wait = None;
-        } else if let Some(length) = self.share.nap() {
-            return Rest::Nap(length);
+            self.share.last_look = None;
         }
-        Rest::Yield
+        is_measured && self.share.is_short()
     }
 
     /// Learns from a yield whether the core is crowded, and how much of it this rank loses.
@@ -122,15 +114,10 @@ impl Crowd {
 /// How much of its core this rank loses while it waits.
 #[derive(Default)]
 struct Share {
-    wait: Option<Wait>,
+    /// The time, and this thread's processor time, at the last look in this wait.
+    last_look: Option<(Instant, Duration)>,
     loss: Duration,
-    naps_until: Option<Instant>,
-}
-
-struct Wait {
-    began: Instant,
-    /// The time, and this thread's processor time, at the last look.
-    look: Option<(Instant, Duration)>,
+    sleeps_until: Option<Instant>,
 }
 
 fn processor_time() -> Duration {
@@ -138,25 +125,21 @@ fn processor_time() -> Duration {
 }
 
 impl Share {
-    fn nap(&mut self) -> Option<Duration> {
+    fn is_short(&mut self) -> bool {
         let now = Instant::now();
-        let wait = self.wait.get_or_insert(Wait { began: now, look: None });
-        if self.naps_until.is_some_and(|until| now < until) {
-            wait.look = None;
-            return Some(((now - wait.began) / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
-        }
-        wait.look.get_or_insert_with(|| (now, processor_time()));
-        None
+        let is_short = self.sleeps_until.is_some_and(|until| now < until);
+        self.last_look = (!is_short).then(|| self.last_look.unwrap_or_else(|| (now, processor_time())));
+        is_short
     }
 
     fn look(&mut self) {
-        let Some(Wait { look: Some(last), .. }) = &mut self.wait else { return };
+        let Some(last) = &mut self.last_look else { return };
         let (now, used) = (Instant::now(), processor_time());
         let (then, used_then) = std::mem::replace(last, (now, used));
         self.loss = (self.loss + (now - then) * 3 / 4).saturating_sub(used.saturating_sub(used_then));
         if self.loss > MAX_LOSS {
-            // Napping hides the loss, so it is measured again after each spell, from close to the mark.
-            (self.naps_until, self.loss) = (Some(now + NAPPING_SPELL), MAX_LOSS * 9 / 10);
+            // Sleeping hides the loss, so it is measured again after each spell, from close to the mark.
+            (self.sleeps_until, self.loss) = (Some(now + SLEEPY_SPELL), MAX_LOSS * 9 / 10);
         }
     }
 }

@@ -20,10 +20,41 @@ pub trait Halt {
     fn halt(&mut self);
 }
 
+/// [`AtomicU8`], or a model checker's.
+pub trait State {
+    fn load(&self, order: Ordering) -> u8;
+    fn store(&self, value: u8, order: Ordering);
+    fn compare_exchange(&self, from: u8, to: u8, success: Ordering, failure: Ordering) -> Result<u8, u8>;
+    fn yield_now();
+}
+
+impl State for AtomicU8 {
+    #[inline(always)]
+    fn load(&self, order: Ordering) -> u8 {
+        self.load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, value: u8, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline(always)]
+    fn compare_exchange(&self, from: u8, to: u8, success: Ordering, failure: Ordering) -> Result<u8, u8> {
+        self.compare_exchange(from, to, success, failure)
+    }
+
+    fn yield_now() {
+        std::thread::yield_now();
+    }
+}
+
 /// A lock, a poison flag and an `Option` in one byte. A `Mutex` costs 20 instructions more on every call, and
 /// there is next to no contention: the host serialises its own calls, and the thread comes when it is away.
-pub struct Lock<T> {
-    state: AtomicU8,
+pub struct Lock<T, S = AtomicU8> {
+    state: S,
+    /// The rank waits, so the background thread must not take it again at once.
+    is_wanted: S,
     /// Initialised unless the state is `OFF`.
     value: UnsafeCell<MaybeUninit<T>>,
     panic: OnceLock<String>,
@@ -32,15 +63,22 @@ pub struct Lock<T> {
 // SAFETY: only the thread that has set the state to `HELD` or `VISITED` touches the value, which may change threads.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-impl<T: Halt> Lock<T> {
+impl<T> Lock<T> {
     pub const fn empty() -> Self {
-        Self {
-            state: AtomicU8::new(OFF),
-            value: UnsafeCell::new(MaybeUninit::uninit()),
-            panic: OnceLock::new(),
-        }
+        // SAFETY: they are, and do.
+        unsafe { Self::from_zeros(AtomicU8::new(OFF), AtomicU8::new(0)) }
     }
+}
 
+impl<T, S> Lock<T, S> {
+    /// # Safety
+    /// Both must be atomic, and hold 0.
+    pub const unsafe fn from_zeros(state: S, is_wanted: S) -> Self {
+        Self { state, is_wanted, value: UnsafeCell::new(MaybeUninit::uninit()), panic: OnceLock::new() }
+    }
+}
+
+impl<T: Halt, S: State> Lock<T, S> {
     #[inline(always)]
     fn try_hold(&self, from: u8, holder: u8) -> Result<u8, u8> {
         self.state.compare_exchange(from, holder, Ordering::Acquire, Ordering::Relaxed)
@@ -50,10 +88,13 @@ impl<T: Halt> Lock<T> {
     #[cold]
     fn wait_to_hold(&self) -> bool {
         loop {
-            match self.try_hold(FREE, HELD) {
-                Err(HELD | VISITED) => std::thread::yield_now(),
-                outcome => return outcome.is_ok(),
+            let outcome = self.try_hold(FREE, HELD);
+            let is_taken = matches!(outcome, Err(HELD | VISITED));
+            self.is_wanted.store(is_taken.into(), Ordering::Relaxed);
+            if !is_taken {
+                return outcome.is_ok();
             }
+            S::yield_now();
         }
     }
 
@@ -109,7 +150,10 @@ impl<T: Halt> Lock<T> {
 
     /// The background thread's [`Self::try_with`]. The work must call its second argument before anything that can
     /// block, as on the allocator's lock, which a signal handler may have interrupted.
-    pub(super) fn visit<R>(&self, work: impl FnOnce(&mut T, &dyn Fn()) -> R) -> Option<Option<R>> {
+    pub fn visit<R>(&self, work: impl FnOnce(&mut T, &dyn Fn()) -> R) -> Option<Option<R>> {
+        if self.is_wanted.load(Ordering::Relaxed) != 0 {
+            return Some(None);
+        }
         self.try_as(VISITED, |value| work(value, &|| self.state.store(HELD, Ordering::Release)))
     }
 
@@ -118,7 +162,7 @@ impl<T: Halt> Lock<T> {
             match self.try_hold(FREE, holder) {
                 // SAFETY: this thread has taken hold.
                 Ok(_) => return unsafe { self.run_held(work) }.map(Some),
-                Err(VISITED) => std::thread::yield_now(),
+                Err(VISITED) => S::yield_now(),
                 Err(state) => return (state == HELD).then_some(None),
             }
         }

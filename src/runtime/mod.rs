@@ -1,12 +1,15 @@
 //! Runs the engine inside a process: its lock, its background thread, and what a rank does while it waits.
 
-mod background;
+pub mod background;
+mod bell;
 pub mod counters;
 mod crowding;
+pub mod handover;
 mod lock;
 mod rank;
+mod sharing;
 mod waiting;
 
-pub use lock::{Lock, guarded};
+pub use lock::{Halt, Lock, State, guarded};
 pub use rank::{Launch, Runtime};
 pub use waiting::{Round, Wait};

@@ -1,19 +1,23 @@
 //! One rank's ferry, from start to stop.
 
 use std::error::Error;
+use std::time::Duration;
 
-use super::background::{Background, Visit};
+use super::bell::EventBell;
 use super::counters;
+use super::handover::Handover;
 use super::lock::{Halt, Lock};
+use super::sharing::Sharing;
 use super::waiting::{Round, Wait, Waiting};
 use crate::card::Card;
-use crate::config::{Config, Dialect, Settings};
+use crate::config::{Config, Dialect, Settings, named};
 use crate::engine::{Endpoint, Engine, Envelope, Host, Miss, Status};
 use crate::launcher::{self, World};
 use crate::process::descriptor::sparing_standard_streams;
 use crate::report::{self, Notices};
+use crate::stats::Stats;
 use crate::transport::tcp::address::Wishes;
-use crate::transport::{Caller, Network, PeerId, Placement};
+use crate::transport::{Caller, Network, PeerId, Placement, clock};
 
 /// What the host knows of this process when it starts.
 pub struct Launch {
@@ -28,12 +32,17 @@ pub struct Launch {
     pub ignored_tag_bits: i32,
 }
 
+/// A longer gap between two looks at held senders was not spent waiting.
+pub(super) const BUDGET_INTERVAL: Duration = Duration::from_millis(100);
+
 pub struct Runtime<H: 'static> {
-    engine: Engine<Network, H>,
-    background: Background,
-    waiting: Waiting,
-    /// The lock that this lives in.
-    home: &'static Lock<Self>,
+    pub(super) engine: Engine<Network, H>,
+    pub(super) handover: Handover<EventBell>,
+    pub(super) waiting: Waiting,
+    pub(super) sharing: Sharing<H>,
+    pub(super) sleeps: u64,
+    budget_minded_at: Duration,
+    packet: Box<[u8]>,
     group: String,
     rank: u32,
     prints_stats: bool,
@@ -73,11 +82,16 @@ impl<H: Host + Send> Runtime<H> {
         })?;
         log::info!("{}", network.describe());
         let card = network.card().clone();
+        let sharing =
+            Sharing::new(home, &settings).map_err(|error| format!("cannot create an eventfd: {error}"))?;
         let is_installed = home.install(Self {
-            engine: Engine::new(network, host, &settings, ignored_tag_bits),
-            background: Background::default(),
-            waiting: Waiting::new(settings.yield_core),
-            home,
+            engine: Engine::new(network, host, &settings, &group, ignored_tag_bits),
+            handover: sharing.handover(),
+            waiting: Waiting::new(&settings),
+            sharing,
+            sleeps: 0,
+            budget_minded_at: Duration::ZERO,
+            packet: Box::default(),
             group,
             rank: world.rank,
             prints_stats: settings.stats,
@@ -91,10 +105,10 @@ impl<H: Host + Send> Runtime<H> {
 
     /// For a runtime that has been taken out of its lock. It frees everything in reverse order of creation.
     pub fn stop(mut self) {
-        self.background.join();
+        self.sharing.join();
         self.publish_counters();
         if self.prints_stats {
-            report::print("stats", self.engine.stats());
+            report::print("stats", self.stats());
         }
     }
 
@@ -107,16 +121,18 @@ impl<H: Host + Send> Runtime<H> {
         self.engine.transport().notices()
     }
 
-    /// Prints the notices of start-up, unless another rank does.
+    /// Prints the notices of start-up, unless another rank does. The host is ready for callers from here on.
     pub fn announce(&mut self, first_card: Option<Card>) {
         let is_first = self.rank == 0;
         self.notices().announce(is_first, first_card.map(|card| card.notices));
+        self.start_background();
     }
 
-    /// Starts to connect, as this rank or to the port with this tag.
+    /// Starts to connect, as this rank or to the port with this tag. Only a callee of this job has a `rank`.
     pub fn connect(
         &mut self,
         endpoint: Endpoint,
+        rank: Option<u32>,
         mut card: Card,
         port_tag: Option<u32>,
         is_neighbour: bool,
@@ -124,22 +140,30 @@ impl<H: Host + Send> Runtime<H> {
         card.local_socket.take_if(|_| !is_neighbour);
         let as_rank = || Caller::Rank { group: self.group.clone(), rank: self.rank };
         let caller = port_tag.map_or_else(as_rank, |tag| Caller::Port { tag });
-        self.engine.connect(endpoint, card, caller)
+        let peer = self.engine.connect(endpoint, rank, card, caller);
+        self.note_call();
+        peer
     }
 
-    /// Starts a round of progress, and rests if it has long found nothing.
+    /// Starts a round of progress.
     #[inline(always)]
     pub fn poll(&mut self, wait: Wait) -> Round {
         let look = self.waiting.look(self.engine.transport().socket_traffic());
         self.engine.poll(look);
-        let round = if self.has_event() { Round::HasEvent } else { Round::Empty };
-        if self.waiting.should_rest(self.engine.was_busy(), wait) { self.rest(wait) } else { round }
+        if self.engine.is_holding_senders() {
+            self.mind_budget(false);
+        }
+        let round = if self.engine.has_event() { Round::HasEvent } else { Round::Empty };
+        if self.handover.is_watched() {
+            self.take_over(self.engine.was_busy() || wait == Wait::Busy);
+        }
+        if self.waiting.should_rest(self.engine.was_busy(), wait) { Round::Rest } else { round }
     }
 
     /// The fast path of a blocking receive: see [`Engine::receive_next`].
     #[inline(always)]
     pub fn receive_next(&mut self, from: PeerId, pattern: Envelope, into: &mut [u8]) -> Option<Status> {
-        let looks = self.waiting.looks_at_sender()?;
+        let looks = self.waiting.looks_at_sender().filter(|_| !self.handover.is_watched())?;
         let outcome = self.engine.receive_next(from, pattern, into, looks);
         if outcome == Err(Miss::Late) {
             self.waiting.sender_was_late(looks);
@@ -151,64 +175,39 @@ impl<H: Host + Send> Runtime<H> {
     #[inline(always)]
     pub fn has_event(&mut self) -> bool {
         let has_event = self.engine.has_event();
-        if !has_event {
-            self.mind_backlog();
+        if self.handover.is_watched() {
+            self.take_over(true);
         }
         has_event
     }
 
-    #[inline(never)]
-    fn rest(&mut self, wait: Wait) -> Round {
-        // A rank that waits is hardly ever outside ferry.
-        if counters::are_wanted() {
-            self.publish_counters();
+    /// Keeps a packet's bytes until the next.
+    pub fn keep_packet(&mut self, bytes: Box<[u8]>) -> &[u8] {
+        self.packet = bytes;
+        &self.packet
+    }
+
+    /// Counts the time for which senders have been held back.
+    #[cold]
+    pub(super) fn mind_budget(&mut self, is_away: bool) {
+        let now = clock::coarse();
+        let time = (now - std::mem::replace(&mut self.budget_minded_at, now)).min(BUDGET_INTERVAL);
+        if let Some(limit) = self.engine.count_holding(time, is_away) {
+            self.notices().once("budget", || {
+                let (name, mebibytes) = (named("UNEXPECTED_LIMIT"), limit >> 20);
+                format!(
+                    "senders are waiting for this rank to buffer messages that it does not receive, so it buffers up to \
+                     {mebibytes} MiB, and more if need be: post receives sooner, or raise {name}"
+                )
+            });
         }
-        self.waiting.rest(wait, |length| self.engine.transport().nap(length))
     }
 
     pub fn publish_counters(&self) {
-        counters::publish(&self.engine.stats());
+        counters::publish(&self.stats());
     }
 
-    /// For a message that is being held: it leaves within a few milliseconds.
-    #[inline]
-    pub fn hurry_background(&mut self) {
-        if !self.background.is_hurrying() {
-            self.wake_background();
-        }
-    }
-
-    /// Call it before returning to a program that may not come back for a while.
-    #[inline]
-    pub fn mind_backlog(&mut self) {
-        if self.engine.has_backlog() && self.background.is_asleep() {
-            self.wake_background();
-        }
-    }
-
-    #[cold]
-    fn wake_background(&mut self) {
-        let home = self.home;
-        let visit = move || {
-            home.visit(Self::background_round)
-                .map_or(Visit::Stopped, |next| next.map_or(Visit::Busy, Visit::Done))
-        };
-        if let Err(error) = self.background.hurry(visit) {
-            log::warn!(
-                "cannot start a thread to send for ranks that compute, so no sends are merged: {error}"
-            );
-            self.engine.stop_merging();
-        }
-    }
-
-    /// Returns when to come again.
-    fn background_round(&mut self, may_block: &dyn Fn()) -> Option<std::time::Duration> {
-        if self.background.is_unattended(self.engine.polls()) && self.engine.has_backlog() {
-            // Readers take the counters as they are now, instead of waiting.
-            self.publish_counters();
-            may_block();
-            self.engine.send_in_background();
-        }
-        self.background.next_period(self.engine.has_backlog())
+    fn stats(&self) -> Stats {
+        Stats { sleeps: self.sleeps, ..self.engine.stats() }
     }
 }

@@ -1,6 +1,9 @@
 //! The one policy for waiting: how often to poll, how far each poll looks, and when to give up the core.
 
-use super::crowding::{Idle, Rest};
+use std::time::{Duration, Instant};
+
+use super::crowding::Idle;
+use crate::config::Settings;
 use crate::transport::{Look, SocketTraffic};
 
 /// How often a blocking receive may look at its sender alone: enough for a round trip, on a socket or a card.
@@ -8,16 +11,22 @@ const LOOKS_AT_SENDER: u32 = 128;
 /// One blocking receive in this many takes a whole round, which is when the host makes its own progress.
 const ROUND_INTERVAL: u32 = 64;
 
+/// How many idle polls of a blocked host come before a sleep. Between them it does its own work, which may end the wait.
+const POLLS_BEFORE_SLEEP: u32 = 3;
+/// What the host completes by itself wakes nobody, so a sleep ends after an eighth of the wait so far, within these.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(2);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
 /// What ferry may do with the processor if a round finds nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
     /// The host has made progress of its own.
     Busy,
+    /// The host holds a lock that its other threads need, and cannot let go.
+    MustReturn,
     MayYield,
-    /// The host is blocked, and has no work or thread that a few milliseconds would hold up.
-    MayNap,
-    /// The host is blocked, and holds a lock that its other threads need. It yields when it is told to.
-    HostYields,
+    /// The host is blocked.
+    MaySleep,
 }
 
 /// How a round has begun.
@@ -25,12 +34,16 @@ pub enum Wait {
 pub enum Round {
     HasEvent,
     Empty,
-    /// Empty, and the host should yield the core.
-    Yield,
+    /// Empty, and it is time to rest.
+    Rest,
 }
 
 pub struct Waiting {
     idle: Idle,
+    spin: Option<Duration>,
+    /// The idle polls of a blocked host since it last had news or slept, and when one was first timed in this wait.
+    blocked_polls: u32,
+    blocked_since: Option<Instant>,
     /// Since the last thorough one.
     quick_polls: u32,
     blocking_receives: u32,
@@ -39,8 +52,11 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub fn new(gives_way: bool) -> Self {
-        Self { idle: Idle::new(gives_way), quick_polls: 0, blocking_receives: 0, are_senders_late: false }
+    pub fn new(settings: &Settings) -> Self {
+        let (blocked_polls, blocked_since, quick_polls, blocking_receives, are_senders_late) =
+            Default::default();
+        let (idle, spin) = (Idle::new(settings.yield_core), settings.spin);
+        Self { idle, spin, blocked_polls, blocked_since, quick_polls, blocking_receives, are_senders_late }
     }
 
     /// Where no traffic is expected through epoll, it is asked only now and then.
@@ -75,31 +91,42 @@ impl Waiting {
         self.are_senders_late |= looks > 1;
     }
 
-    /// Counts a round, and says whether it is time for [`Self::rest`].
+    #[inline]
+    pub fn end_wait(&mut self) {
+        self.idle.end_wait();
+        (self.blocked_polls, self.blocked_since) = (0, None);
+    }
+
+    /// Counts a round, and says whether it is time to rest.
     #[inline]
     pub fn should_rest(&mut self, was_busy: bool, wait: Wait) -> bool {
         if was_busy || wait == Wait::Busy {
-            self.idle.end_wait();
+            self.end_wait();
             return false;
         }
-        self.idle.should_rest()
+        self.blocked_polls = self.blocked_polls.saturating_add((wait == Wait::MaySleep).into());
+        wait != Wait::MustReturn && (self.idle.should_rest() || (wait == Wait::MaySleep && self.has_spun()))
     }
 
-    pub fn rest(&mut self, wait: Wait, nap: impl FnOnce(std::time::Duration)) -> Round {
-        match self.idle.choose_rest(wait == Wait::MayNap) {
-            Rest::Yield if wait == Wait::HostYields => {
-                self.idle.count_yield();
-                return Round::Yield;
-            }
-            Rest::Yield => {
-                std::thread::yield_now();
-                self.idle.count_yield();
-            }
-            Rest::Nap(length) => {
-                nap(length);
-                self.quick_polls = u32::MAX - 1;
-            }
-        }
-        Round::Empty
+    #[inline]
+    fn has_spun(&mut self) -> bool {
+        self.spin.is_some_and(|spin| self.blocked_polls >= POLLS_BEFORE_SLEEP && self.blocked_for() >= spin)
+    }
+
+    fn blocked_for(&mut self) -> Duration {
+        self.blocked_since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// How long to sleep at most, or `None` to yield.
+    pub fn choose_rest(&mut self, may_sleep: bool) -> Option<Duration> {
+        let is_due = self.idle.needs_sleep(may_sleep) || (may_sleep && self.has_spun());
+        (is_due && self.blocked_polls >= POLLS_BEFORE_SLEEP).then(|| {
+            (self.blocked_polls, self.quick_polls) = (0, u32::MAX - 1);
+            (self.blocked_for() / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
+        })
+    }
+
+    pub fn count_yield(&mut self) {
+        self.idle.count_yield();
     }
 }

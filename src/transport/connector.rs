@@ -174,7 +174,7 @@ impl Connector {
                 return self.admit(call, peer, means);
             }
             // The call that loses waits here until its owner hangs up.
-            Answer::Admit(_) => {
+            Answer::Admit(_) | Answer::Wait => {
                 self.listener.postpone(call, None, means.now);
                 return None;
             }

@@ -1,6 +1,6 @@
 //! Moves bytes between processes. The engine sees only [`Transport`]; [`Network`] is the real one.
 
-mod clock;
+pub(crate) mod clock;
 mod connector;
 pub mod handshake;
 pub mod link;

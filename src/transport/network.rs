@@ -153,6 +153,7 @@ impl Network {
         if let Ok(rail) = &rail {
             rail.alarms()
                 .and_then(|it| poller.add(it, Source::Device))
+                .and_then(|()| poller.add(rail.links().wire().wakeups(), Source::Completions))
                 .map_err(failed("watch the device"))?;
         }
         let health = Health::new(Duration::from_secs(settings.link_timeout.into()), kernel_retries());
@@ -240,10 +241,23 @@ impl Network {
         }
     }
 
-    /// Sleeps for this long at most, and less if a socket or a neighbour has news.
-    pub fn nap(&mut self, length: Duration) {
-        if self.neighbours.as_mut().is_none_or(|it| it.mailboxes_mut().prepare_to_sleep()) {
-            self.poller.wait(self.streams.hot_socket(), length);
+    pub fn poller(&self) -> &Poller {
+        &self.poller
+    }
+
+    /// Has the next news make [`Self::poller`] readable. That holds until the next poll.
+    pub fn prepare_to_sleep(&mut self) -> Repose {
+        self.streams.cool(&mut self.signals);
+        let of_links =
+            self.rail.as_mut().map_or(Repose::Deep, |it| it.links_mut().prepare_to_sleep(&mut self.signals));
+        let has_mail = self.neighbours.as_mut().is_some_and(|it| !it.mailboxes_mut().prepare_to_sleep());
+        let has_timers = self.connector.is_busy()
+            || self.connector.listener().has_calls()
+            || self.neighbours.as_ref().is_some_and(|it| it.is_calling());
+        match () {
+            () if has_mail || !self.signals.is_empty() => Repose::None,
+            () if has_timers => of_links.min(Repose::Light),
+            () => of_links,
         }
     }
 
@@ -330,14 +344,16 @@ impl Network {
                     self.connector.listener().accept(clock::coarse(), &mut self.signals)
                 }
                 (Source::Call(call), ..) => self.connector.listener().read(call, &mut self.signals),
+                (Source::Completions, ..) => links(&mut self.rail).wire_mut().take_wakeup(),
                 (Source::Device, ..) => {
                     if let Ok(rail) = &mut self.rail {
                         rail.handle_alarms(&mut self.signals);
-                        // That of a device which has been removed stays readable, and would end every nap.
+                        // That of a device which has been removed stays readable, and would end every sleep.
                         if rail.has_failed()
                             && let Ok(alarms) = rail.alarms()
                         {
                             self.poller.remove(alarms);
+                            self.poller.remove(rail.links().wire().wakeups());
                         }
                     }
                 }
@@ -586,6 +602,10 @@ impl Transport for Network {
 impl RemoteMemory for Network {
     fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
         self.neighbours.as_mut().is_some_and(|it| it.fetch(peer, from, into))
+    }
+
+    fn push(&mut self, peer: PeerId, to: u64, bytes: &[u8]) -> bool {
+        self.neighbours.as_mut().is_some_and(|it| it.push(peer, to, bytes))
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {

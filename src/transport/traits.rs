@@ -39,6 +39,8 @@ pub enum Answer {
     Admit(PeerId),
     /// The caller is not known here yet.
     Later,
+    /// Nobody can say now. The call is signalled again, for as long as it takes.
+    Wait,
     Refuse,
 }
 
@@ -110,6 +112,16 @@ pub enum Look {
     Thorough,
 }
 
+/// How a process may sleep, once it has prepared to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Repose {
+    /// There is news already.
+    None,
+    /// For a few milliseconds: a timer is due, or some news would not wake it.
+    Light,
+    Deep,
+}
+
 /// What has become of a short frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Short {
@@ -179,6 +191,9 @@ pub trait Transport: RemoteMemory {
 pub trait RemoteMemory {
     /// Fills a buffer from an address in a peer's memory, at once. If this fails, the buffer may hold anything.
     fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool;
+    /// Copies bytes to an address in a neighbour's memory, at once. That ends before the neighbour's release of this
+    /// process does. If it fails, any of them may have been written.
+    fn push(&mut self, peer: PeerId, to: u64, bytes: &[u8]) -> bool;
     /// Opens the front of a buffer to a peer's writes.
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region>;
     /// Makes all of `data` ready for [`Self::write_remote`].

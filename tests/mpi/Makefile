@@ -12,8 +12,8 @@ find = $(patsubst ./%,%,$(shell find . $(1)))
 HEADERS := $(call find,-name '*.h')
 PROGRAMS := $(patsubst %.c,$(OUT)/%,$(call find,-name '*.c' ! -name 'preload_*'))
 PRELOADS := $(patsubst %.c,$(OUT)/%.so,$(call find,-name 'preload_*.c'))
-FOR_OPEN_MPI := $(addprefix $(OUT)/openmpi/programs/,blocking buffered bursts cancel communicators concurrent datatypes dynamic flags \
-    layouts lost_peer one_sided outstanding sizes strided_memory threads vectors wildcards)
+FOR_OPEN_MPI := $(addprefix $(OUT)/openmpi/programs/,background blocking budget buffered bursts cancel communicators concurrent datatypes dynamic flags \
+    layouts lost_peer one_sided outstanding sizes sleeping strided_memory threads vectors wildcards)
 
 .PHONY: all always
 all: $(PROGRAMS) $(PRELOADS) $(OUT)/card.so $(FOR_OPEN_MPI)

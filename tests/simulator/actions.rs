@@ -204,9 +204,7 @@ impl World {
         let mut buffer: ReceiveBuffer = engine.host().buffer(request);
         let status = engine.receive_next(peer, pattern, buffer.bytes_mut()?, self.rng.u32(1..4)).ok()?;
         engine.transport().note_message_taken();
-        for (from, mark) in self.fabric.borrow_mut().parsed.drain(..) {
-            self.model.observe(from, rank, mark);
-        }
+        self.observe_parsed(rank);
         self.received(rank, request, status);
         self.tally.note("direct receive");
         Some(())
@@ -289,7 +287,9 @@ impl World {
         let is_waiting = program.operations.iter().any(|it| match it.purpose {
             Purpose::Send { message, is_sync } => {
                 let message = &self.model.messages[message];
-                let needs_answer = is_sync || message.payload.len() > self.plan.eager_limit;
+                let needs_answer = is_sync
+                    || message.payload.len() > self.plan.eager_limit
+                    || self.plan.unexpected_limit < usize::MAX;
                 message.to == to && (it.awaits_cancel || (it.is_pending && needs_answer))
             }
             _ => false,

@@ -70,10 +70,26 @@ impl Adapter {
     }
 
     /// Unless a neighbour wakes it, the next poll must find no mail.
-    pub fn sleep(&mut self) {
-        self.settle();
+    pub fn prepare_to_sleep(&mut self) -> Repose {
+        let repose = self.with_links(Links::prepare_to_sleep);
         self.has_slept = self.mailboxes.prepare_to_sleep();
-        self.fabric.borrow().segments[self.rank].is_asleep.set(self.has_slept);
+        let fabric = self.fabric.borrow();
+        fabric.segments[self.rank].is_asleep.set(self.has_slept);
+        if self.has_slept && fabric.signals[self.rank].is_empty() { repose } else { Repose::None }
+    }
+
+    /// Whether a sleep would have ended by now. Any socket that may have news ends it.
+    pub fn is_woken(&self) -> bool {
+        let fabric = self.fabric.borrow();
+        let has_socket_news = |(index, end): (usize, &End)| {
+            let is_quiet =
+                end.phase == Phase::Open && end.carrier != Carrier::Socket && !fabric.ends[index ^ 1].is_cut;
+            end.rank == self.rank && end.phase != Phase::Released && !is_quiet
+        };
+        !fabric.segments[self.rank].is_asleep.get()
+            || self.devices.borrow().is_woken(self.rank)
+            || !fabric.signals[self.rank].is_empty()
+            || fabric.ends.iter().enumerate().any(has_socket_news)
     }
 
     /// Reports the marks in the inbox's first `len` bytes, which the engine has parsed.
@@ -113,6 +129,18 @@ impl Adapter {
 
     fn mailbox_end(&self, peer: PeerId) -> Option<usize> {
         self.with_end(peer, |fabric, index| fabric.ends[index].flushed.map(|_| index))
+    }
+
+    fn may_copy_once(&self, peer: PeerId) -> bool {
+        let is_allowed = self.with_end(peer, |fabric, index| {
+            let is_dead = fabric.is_dead[fabric.ends[index ^ 1].rank];
+            Some(
+                fabric.ends[index].carrier == Carrier::Mailbox
+                    && !is_dead
+                    && !fabric.chance(self.plan.refusal_share),
+            )
+        });
+        is_allowed == Some(true)
     }
 
     fn note_flushed(&mut self, index: usize) {
@@ -267,6 +295,7 @@ impl Transport for Adapter {
         let (mut fabric, index) = (self.fabric.borrow_mut(), index as usize);
         match answer {
             Answer::Later => fabric.motion += 1,
+            Answer::Wait => {}
             Answer::Refuse => fabric.release(index),
             Answer::Admit(peer) => {
                 if let Some(own) = fabric.find(self.rank, peer) {
@@ -323,7 +352,7 @@ impl Transport for Adapter {
                 _ => {}
             }
         }
-        // Callers come last, and only once: a background poll leaves its signals in the queue.
+        // Callers come last, and only once: a blocked round leaves its signals in the queue.
         fabric.signals[self.rank].retain(|signal| !matches!(signal, Signal::Call(..)));
         for (index, [caller, callee]) in fabric.ends.as_chunks().0.iter().enumerate() {
             if callee.rank == self.rank && callee.phase == Phase::Ringing && !caller.is_cut {
@@ -495,21 +524,25 @@ impl Transport for Adapter {
 
 impl RemoteMemory for Adapter {
     fn fetch(&mut self, peer: PeerId, from: NonZeroU64, into: &mut [u8]) -> bool {
-        let is_allowed = self.with_end(peer, |fabric, index| {
-            let is_dead = fabric.is_dead[fabric.ends[index ^ 1].rank];
-            Some(
-                fabric.ends[index].carrier == Carrier::Mailbox
-                    && !is_dead
-                    && !fabric.chance(self.plan.refusal_share),
-            )
-        });
-        if is_allowed != Some(true) {
+        if !self.may_copy_once(peer) {
             return false;
         }
         let from = std::ptr::with_exposed_provenance(from.get() as usize);
         // SAFETY: the bytes lie in a send's buffer, which lasts as long as the run.
         into.copy_from_slice(unsafe { std::slice::from_raw_parts(from, into.len()) });
         self.mailboxes.is_attached(peer)
+    }
+
+    fn push(&mut self, peer: PeerId, to: u64, bytes: &[u8]) -> bool {
+        let write = || {
+            // SAFETY: the bytes lie in a receive's buffer, which lasts as long as the run.
+            unsafe {
+                std::ptr::with_exposed_provenance_mut::<u8>(to as usize)
+                    .copy_from(bytes.as_ptr(), bytes.len())
+            };
+            true
+        };
+        self.may_copy_once(peer) && self.mailboxes.push(peer, write)
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {

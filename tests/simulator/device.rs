@@ -61,6 +61,16 @@ struct Port {
     closing: VecDeque<(u64, usize)>,
     /// Requests that could still complete.
     outstanding: usize,
+    /// Until a completion is added.
+    is_armed: bool,
+    has_woken: bool,
+}
+
+impl Port {
+    fn complete(&mut self, entry: Entry) {
+        self.completions.push_back(entry);
+        self.has_woken |= std::mem::take(&mut self.is_armed);
+    }
 }
 
 /// Pinned memory of the user's.
@@ -187,6 +197,14 @@ impl Devices {
         Some((completion, bytes))
     }
 
+    pub fn arm(&mut self, rank: usize) {
+        (self.ports[rank].is_armed, self.ports[rank].has_woken) = (true, false);
+    }
+
+    pub fn is_woken(&self, rank: usize) -> bool {
+        self.ports[rank].has_woken
+    }
+
     pub fn recycle(&mut self, rank: usize, slot: Slot) {
         assert!(!self.ports[rank].free_buffers.contains(&slot), "a receive buffer was recycled twice");
         self.ports[rank].free_buffers.push(slot);
@@ -203,7 +221,7 @@ impl Devices {
         for port in &mut self.ports {
             while let Some(&(_, requests)) = port.closing.front().filter(|(due, _)| *due <= self.now) {
                 port.closing.pop_front();
-                port.completions.push_back((None, Completion::Closed(requests), Vec::new()));
+                port.complete((None, Completion::Closed(requests), Vec::new()));
                 self.motion += 1;
             }
         }
@@ -222,7 +240,9 @@ impl Devices {
         while let Some(&(_, operation)) = sender.unacknowledged.front().filter(|(due, _)| *due <= self.now) {
             sender.unacknowledged.pop_front();
             let done = (Some(index), Completion::Done(sender.peer, operation.id), Vec::new());
-            self.ports[sender.rank].completions.extend(operation.is_signalled.then_some(done));
+            if operation.is_signalled {
+                self.ports[sender.rank].complete(done);
+            }
             self.motion += 1;
         }
     }
@@ -235,7 +255,7 @@ impl Devices {
             sender.queued.clear();
             sender.is_broken = true;
             let failure = Completion::Failed(sender.peer, "the retries ran out".into());
-            self.ports[sender.rank].completions.push_back((Some(index), failure, Vec::new()));
+            self.ports[sender.rank].complete((Some(index), failure, Vec::new()));
             self.motion += 1;
             return;
         };
@@ -256,6 +276,10 @@ impl Devices {
                 self.tally.push("credit without a chunk");
                 Some(Completion::SendImmediate(peer, word))
             }
+            (Some(_), Some(word)) if bytes.is_empty() => {
+                self.tally.push("notice about a ring");
+                Some(Completion::WriteImmediate(peer, word))
+            }
             (Some(to), _) if to.key & RING_KEY != 0 => {
                 if !self.write_ring(&mut sender.landing, to, &bytes) {
                     return;
@@ -267,7 +291,9 @@ impl Devices {
                 word.map(|word| Completion::WriteImmediate(peer, word))
             }
         };
-        self.ports[rank].completions.extend(completion.map(|it| (Some(index ^ 1), it, bytes)));
+        if let Some(completion) = completion {
+            self.ports[rank].complete((Some(index ^ 1), completion, bytes));
+        }
         sender.queued.pop_front();
         let earliest = sender.unacknowledged.back().map_or(0, |&(due, _)| due);
         sender.unacknowledged.push_back((earliest.max(self.now + self.rng.u64(..MAX_DELAY)), operation));

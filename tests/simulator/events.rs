@@ -24,8 +24,9 @@ impl World {
                 }
                 _ => self.ranks[rank].inbox().is_empty(),
             };
-            for (from, mark) in self.fabric.borrow_mut().parsed.drain(..) {
-                self.model.observe(from, rank, mark);
+            self.observe_parsed(rank);
+            if meddles && matches!(event, Some(Event::Packet { .. })) && self.rng.bool() {
+                self.work_in_background(rank);
             }
             if is_in_step {
                 unchecked.drain(..).for_each(|event| self.handle(rank, event));
@@ -39,6 +40,24 @@ impl World {
             if meddles && is_in_step && self.rng.u8(..5) == 0 {
                 self.act(rank);
             }
+            if meddles && is_in_step && self.rng.u8(..10) == 0 {
+                self.work_in_background(rank);
+            }
+        }
+    }
+
+    pub fn observe_parsed(&mut self, rank: usize) {
+        for (from, mark) in self.fabric.borrow_mut().parsed.drain(..) {
+            self.model.observe(from, rank, mark);
+        }
+    }
+
+    fn take_packet(&mut self, rank: usize, from: usize, bytes: &[u8]) {
+        let expected = self.packets[from][rank].drain(..bytes.len());
+        assert!(expected.eq(bytes.iter().copied()), "wrong packet bytes from rank {from}");
+        if bytes.contains(&GOODBYE) {
+            self.ranks[rank].host().links[from].has_heard_goodbye = true;
+            self.close_if_agreed(rank, from);
         }
     }
 
@@ -57,15 +76,14 @@ impl World {
                 self.cancel_answered(rank, request, is_cancelled)
             }
             Event::Packet { endpoint: Endpoint(from), bytes } => {
-                let bytes = &self.ranks[rank].inbox()[bytes];
-                let expected = self.packets[from][rank].drain(..bytes.len());
-                assert!(expected.eq(bytes.iter().copied()), "wrong packet bytes from rank {from}");
+                self.take_packet(rank, from, &self.ranks[rank].inbox()[bytes].to_vec());
                 self.tally.note("packet");
-                if bytes.contains(&GOODBYE) {
-                    self.ranks[rank].host().links[from].has_heard_goodbye = true;
-                    self.close_if_agreed(rank, from);
-                }
             }
+            Event::ParkedPacket { endpoint: Endpoint(from), bytes } => {
+                self.take_packet(rank, from, &bytes);
+                self.tally.note("parked packet");
+            }
+            Event::Parked(..) => panic!("a chore was left to the host"),
             Event::Opened { .. } => {}
             Event::Closed { endpoint: Endpoint(other) } => self.closed(rank, other),
             Event::Lost { endpoint: Endpoint(other), .. } => {

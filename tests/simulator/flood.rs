@@ -50,7 +50,15 @@ fn linked_pair(eager_limit: usize, rings: usize) -> (Rc<RefCell<Fabric>>, [Rank;
     let roomy =
         Plan { max_region, max_message, max_inline, buffers: 16, credits: 16, ..Plan::draw(&mut rng) };
     let roomy = Plan { queue_depth: 32, budget: 256, receive_buffers: 64, rings, mailbox_share: 0, ..roomy };
-    let plan = Plan { ranks: 2, requests: 64, eager_limit, verbs_share: 100, refusal_share: 30, ..roomy };
+    let plan = Plan {
+        ranks: 2,
+        requests: 64,
+        unexpected_limit: usize::MAX,
+        eager_limit,
+        verbs_share: 100,
+        refusal_share: 30,
+        ..roomy
+    };
     let fabric = Rc::new(RefCell::new(Fabric::new(plan, rng)));
     let ranks = [0, 1].map(|rank| Program::start(rank, &fabric));
     (fabric, ranks)
@@ -106,7 +114,13 @@ fn chunk_numbers_wrap() {
         let (request, buffer) =
             ranks[1].host().lend(Purpose::Receive { pattern }, vec![0; bytes.len()], true);
         assert_eq!(ranks[1].post(pattern, Receive { request, buffer }), None);
-        assert!(ranks[0].try_send(peer, pattern, &bytes, Urgency::Now).is_some_and(|it| !it.is_held));
+        let copied = ranks[0].try_send(peer, pattern, &bytes, Urgency::Now);
+        assert_eq!(copied.map(|it| it.is_held), (tag % 256 != 255).then_some(false), "one in 256 must poll");
+        if copied.is_none() {
+            let purpose = Purpose::Send { message: 0, is_sync: false };
+            let (request, data) = ranks[0].host().lend(purpose, bytes.clone(), true);
+            ranks[0].send(peer, pattern, data, request, false);
+        }
         come_to_rest(&fabric, &mut ranks);
         assert_eq!(ranks[1].host().operations[request.0].memory, bytes);
     }

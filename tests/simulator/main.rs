@@ -8,6 +8,7 @@
 
 mod actions;
 mod adapter;
+mod background;
 mod device;
 mod events;
 mod fabric;
@@ -27,8 +28,10 @@ use world::{Tally, World};
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
 /// A run of the usual seeds that never saw one of these would prove less than it seems to.
-const EXPECTED: [&str; 35] = [
+const EXPECTED: [&str; 45] = [
+    "background round beside a packet handler",
     "broken connection",
+    "busy background round",
     "byte fetched",
     "byte streamed",
     "byte written remotely",
@@ -46,18 +49,26 @@ const EXPECTED: [&str; 35] = [
     "failed send",
     "held send",
     "last close",
+    "lifted throttle",
     "matched probe",
+    "message held for want of room",
     "message through a mailbox",
     "message to self",
+    "notice about a ring",
     "packet",
+    "parked packet",
+    "pushed piece",
+    "raised budget",
+    "recalled payload",
     "receive",
     "receiver not ready",
     "revoked receive",
     "ring write",
+    "round slept through",
     "send",
     "short send",
-    "sleep that nothing ends",
     "sleep that is woken",
+    "sleep that nothing ends",
     "torn ring write",
     "truncated receive",
     "wait for a buffer",

@@ -9,6 +9,9 @@ pub struct Plan {
     pub steps: usize,
     pub requests: usize,
     pub merges: bool,
+    pub unexpected_limit: usize,
+    /// Whether the ranks are of one job, and so may be admitted in the background.
+    pub is_one_job: bool,
     pub keeps_connections: bool,
     /// Whether a lost peer fails the receives from any source.
     pub fails_wildcards: bool,
@@ -55,6 +58,8 @@ impl Plan {
             steps: rng.usize(50..400),
             requests: pick(rng, &[1, 1, 2, 4, 64]),
             merges: rng.bool(),
+            unexpected_limit: pick(rng, &[0, 300, 8 * (max_size + 100), usize::MAX]),
+            is_one_job: rng.u8(..4) > 0,
             keeps_connections: rng.u8(..4) == 0,
             fails_wildcards: rng.bool(),
             tags: pick(rng, &[1, 2, 4]),

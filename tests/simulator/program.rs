@@ -68,7 +68,10 @@ pub struct Program {
     pub links: Vec<Link>,
     /// The engine's handle and the model's number for each message that a matched probe has taken.
     pub probed: Vec<(usize, usize)>,
+    /// Then only its datatypes may be used.
+    pub is_computing: bool,
     fails_wildcards: bool,
+    is_one_job: bool,
     rng: Rng,
 }
 
@@ -81,11 +84,17 @@ impl Program {
             operations: Vec::new(),
             links: vec![Link::default(); plan.ranks],
             probed: Vec::new(),
+            is_computing: false,
             fails_wildcards: plan.fails_wildcards,
+            is_one_job: plan.is_one_job,
             rng: rng.fork(),
         };
-        let settings = Settings { requests: plan.requests, merge: plan.merges, ..DEFAULTS.clone() };
-        Engine::new(adapter, program, &settings, IGNORED_TAG_BIT)
+        let settings =
+            Settings { requests: plan.requests, unexpected_limit: plan.unexpected_limit, ..DEFAULTS.clone() };
+        let group = if plan.is_one_job { "" } else { "a job of its own" };
+        let mut engine = Engine::new(adapter, program, &settings, group, IGNORED_TAG_BIT);
+        engine.set_merging(plan.merges);
+        engine
     }
 
     pub fn begin(&mut self, purpose: Purpose, memory: Vec<u8>, is_contiguous: bool) -> Request {
@@ -134,7 +143,8 @@ pub fn reach(engine: &mut Rank, to: usize) -> PeerId {
             local_socket: None,
             notices: 0,
         };
-        engine.connect(Endpoint(to), card, Caller::Port { tag: 0 })
+        let rank = engine.host().is_one_job.then_some(to as u32);
+        engine.connect(Endpoint(to), rank, card, Caller::Port { tag: 0 })
     });
     *engine.host().links[to].peer.insert(peer)
 }
@@ -153,6 +163,7 @@ impl Host for Program {
     }
 
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {
+        assert!(!self.is_computing);
         let Purpose::Receive { pattern } = self.operations[request.0].purpose else {
             panic!("not a receive")
         };
@@ -160,15 +171,17 @@ impl Host for Program {
     }
 
     fn identify(&mut self, caller: &Caller) -> Identity {
+        assert!(!self.is_computing);
         let &Caller::Rank { rank, .. } = caller else { panic!("the fabric names ranks") };
         match &self.links[rank as usize] {
             Link { is_finished: true, .. } => Identity::Finished,
-            Link { peer: None, .. } if self.rng.u8(..4) == 0 => Identity::Unknown,
+            Link { peer: None, .. } if !self.is_one_job && self.rng.u8(..4) == 0 => Identity::Unknown,
             link => Identity::Known(Endpoint(rank as usize), link.peer),
         }
     }
 
     fn bind(&mut self, endpoint: Endpoint, peer: PeerId) {
+        assert!(!self.is_computing);
         assert_eq!(self.links[endpoint.0].peer.replace(peer), None);
     }
 }

@@ -26,6 +26,8 @@ pub struct Stream {
     /// Chunks that have been read, and whose credit is still on its way back.
     pub credits_owed: usize,
     pub bytes_read: usize,
+    /// The rare ones, for the tally.
+    pub control_frames: Vec<&'static str>,
 
     bytes_written: usize,
     /// Where the next header starts, and what has been seen of it.
@@ -65,11 +67,18 @@ impl Stream {
     fn mark(&mut self, frame: Frame) -> bool {
         let header_end = self.next_header + HEADER_LEN;
         self.next_header = match frame {
-            Frame::Eager { size, .. } | Frame::Data { size, .. } | Frame::Packet { size } => {
-                header_end + size
-            }
+            Frame::Eager { size, .. }
+            | Frame::Data { size, .. }
+            | Frame::Packet { size }
+            | Frame::Recalled { size, .. } => header_end + size,
             _ => header_end,
         };
+        self.control_frames.extend(match frame {
+            Frame::Throttle(false) => Some("lifted throttle"),
+            Frame::Recalled { .. } => Some("recalled payload"),
+            Frame::Pushed { .. } => Some("pushed piece"),
+            _ => None,
+        });
         let is_message = matches!(frame, Frame::Eager { .. } | Frame::Offer { .. });
         if is_message {
             self.marks.extend([(header_end, Mark::Begun(frame)), (self.next_header, Mark::Whole)]);

@@ -77,6 +77,10 @@ impl Wire for MadeUpWire {
         Some(completion)
     }
 
+    fn arm(&mut self) {
+        self.devices.borrow_mut().arm(self.rank);
+    }
+
     fn received(&self, slot: Slot) -> &[u8] {
         &self.receive_buffers[usize::from(slot.0)]
     }

@@ -13,7 +13,7 @@ use crate::model::{Fate, Model};
 use crate::plan::{Plan, pick};
 use crate::program::{Program, Purpose, Rank};
 
-const MAX_ROUNDS: usize = 100_000;
+pub const MAX_ROUNDS: usize = 100_000;
 
 /// How often each noteworthy thing has happened.
 #[derive(Debug, Default)]
@@ -66,13 +66,16 @@ impl World {
 
     pub fn run(mut self) -> Tally {
         let (has_faults, busyness) = (self.rng.u8(..3) == 0, pick(&mut self.rng, &[10, 25, 50]));
+        let absence = pick(&mut self.rng, &[0, 30, 90]);
         for _ in 0..self.plan.steps {
             let Some(rank) = self.rng.choice(self.living()) else { break };
             match self.rng.u8(..100) {
                 0 if has_faults => self.inject_fault(rank),
-                1..5 => self.ranks[rank].send_in_background(),
-                5..8 => self.ranks[rank].transport().sleep(),
+                1..5 => _ = self.work_in_background(rank),
+                5..8 => _ = self.ranks[rank].transport().prepare_to_sleep(),
                 roll if roll < 8 + busyness => self.act(rank),
+                99 => self.outwait_budget(rank),
+                roll if roll % 2 == 0 && self.rng.u8(..100) < absence => _ = self.work_in_background(rank),
                 roll if roll % 2 == 0 => self.progress(rank, true),
                 _ => self.stir(60),
             }
@@ -101,7 +104,7 @@ impl World {
         self.fabric.borrow().is_dead[rank]
     }
 
-    fn living(&self) -> Vec<usize> {
+    pub fn living(&self) -> Vec<usize> {
         (0..self.plan.ranks).filter(|&rank| !self.is_dead(rank)).collect()
     }
 
@@ -174,6 +177,9 @@ impl World {
     }
 
     fn drain(&mut self) {
+        if self.rng.bool() {
+            self.compute_until_rest();
+        }
         // Before anything new is posted: no unmatched message may hold up a matched one, or a later one.
         self.come_to_rest();
         for rank in self.living() {
@@ -189,10 +195,31 @@ impl World {
             );
         }
 
+        if self.rng.bool() {
+            self.rely_on_buffering();
+        }
         for rank in self.living() {
             self.empty_queues(rank);
         }
         self.come_to_rest();
+    }
+
+    /// Sends that would have been eager end in time, although nobody receives them.
+    fn rely_on_buffering(&mut self) {
+        while let Some(rank) = self.living().into_iter().find(|&rank| self.ranks[rank].is_holding_senders()) {
+            self.outwait_budget(rank);
+            self.come_to_rest();
+        }
+        for rank in self.living() {
+            for operation in self.ranks[rank].host().operations.iter().filter(|it| it.is_pending) {
+                let Purpose::Send { message, is_sync: false } = operation.purpose else { continue };
+                let message = &self.model.messages[message];
+                assert!(
+                    message.to == rank || message.payload.len() > self.plan.eager_limit,
+                    "a send is held for good"
+                );
+            }
+        }
     }
 
     /// Checks that every request has ended, and that closing gives everything back.
@@ -236,6 +263,8 @@ impl World {
                 assert!(end.phase == Phase::Lost || end.output.credits_used() == 0, "credits went missing");
             }
             let stats = engine.stats();
+            assert_eq!(stats.unexpected_bytes, 0, "part of the budget for unexpected messages went missing");
+            self.tally.add("message held for want of room", stats.held_messages);
             self.tally.add("byte written remotely", stats.rdma_bytes);
             self.tally.add("byte fetched", stats.single_copy_bytes);
             self.tally.add("message through a mailbox", stats.shm_messages);
@@ -246,6 +275,12 @@ impl World {
             self.tally.add("wait for a buffer", stats.buffer_stalls);
         }
         self.fabric.borrow().devices.borrow().tally.iter().for_each(|what| self.tally.note(what));
+        self.fabric
+            .borrow()
+            .ends
+            .iter()
+            .flat_map(|it| &it.output.control_frames)
+            .for_each(|what| self.tally.note(what));
         self.tally.add("crossed call", self.fabric.borrow().calls_given_up as u64);
         self.tally
     }

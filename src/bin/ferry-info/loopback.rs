@@ -43,11 +43,14 @@ impl Pair {
         let wishes = Wishes { host_name: Some("127.0.0.1".into()), ..Wishes::default() };
         let open = || {
             let network = Network::open(&frugal, &wishes, place, 1, Notices::default());
-            network.map(|it| Engine::new(it, OnePeer(None), &frugal, 0)).map_err(|error| error.to_string())
+            network
+                .map(|it| Engine::new(it, OnePeer(None), &frugal, "", 0))
+                .map_err(|error| error.to_string())
         };
         let (mut sender, mut receiver) = (open()?, open()?);
         receiver.attach(ENVELOPE.context);
-        let peer = sender.connect(OTHER_END, receiver.transport().card().clone(), Caller::Port { tag: 0 });
+        let peer =
+            sender.connect(OTHER_END, None, receiver.transport().card().clone(), Caller::Port { tag: 0 });
         let deadline = Instant::now() + PATIENCE;
         Ok(Self { sender, receiver, peer, outgoing: Vec::new(), incoming: Vec::new(), deadline })
     }

@@ -13,7 +13,7 @@ use crate::transport::traits::Caller;
 use crate::transport::verbs::{Address, Setback};
 
 /// Covers the handshake, the frames and the chunks.
-pub const WIRE_VERSION: u16 = 2;
+pub const WIRE_VERSION: u16 = 3;
 
 const MAGIC: &[u8; 6] = b"ferry\n";
 pub const PREAMBLE_LEN: usize = 24;

@@ -5,14 +5,14 @@ use std::ops::Range;
 
 use super::chunk::{CELL_LEN, HEADER_LEN, Header};
 use super::receiver::Receiver;
-use super::ring::{self, Body, Ring};
+use super::ring::{self, Body, Notice, Ring};
 use super::sender::{Hold, Probe, Sender, Write};
 use super::shared::SharedWire;
 use super::wire::{Completion, Wire};
 use crate::memory::Slot;
 use crate::per_peer::PerPeer;
 use crate::stats::Stats;
-use crate::transport::traits::{HEADER_LEN as FRAME_HEADER_LEN, PeerId, Short, Signal, Signals};
+use crate::transport::traits::{HEADER_LEN as FRAME_HEADER_LEN, PeerId, Repose, Short, Signal, Signals};
 
 /// How many completions a poll takes, and how many chunks from rings, which a fast sender could refill for ever.
 const QUOTA: usize = 32;
@@ -326,15 +326,60 @@ impl<W: Wire> Links<W> {
                     self.reject(peer, what, signals);
                 }
             }
-            Completion::WriteImmediate(peer, transfer) => {
-                if find(&mut self.links, peer).state != State::Lost {
-                    signals.push_back(Signal::Landed { peer, transfer: transfer as u16 });
-                }
-            }
+            Completion::WriteImmediate(peer, _) if find(&mut self.links, peer).state == State::Lost => {}
+            Completion::WriteImmediate(peer, word) => match Notice::decode(word) {
+                Some(notice) => self.heed(peer, notice, signals),
+                None => signals.push_back(Signal::Landed { peer, transfer: word as u16 }),
+            },
             Completion::Failed(peer, cause) => self.fail(peer, cause, signals),
             Completion::PortFailed(cause) => self.fail_all(&cause, signals),
             Completion::Closed(requests) => self.shared.budget += requests,
         }
+    }
+
+    #[cold]
+    fn heed(&mut self, peer: PeerId, notice: Notice, signals: &mut Signals) {
+        let Link { sender, receiver, .. } = find(&mut self.links, peer);
+        match notice {
+            Notice::Resume => sender.pause_ring(false),
+            Notice::Pause => {
+                sender.pause_ring(true);
+                sender.notify(Notice::Paused);
+                self.post(peer, signals);
+            }
+            Notice::Paused => receiver.ring_paused().unwrap_or_else(|what| self.reject(peer, what, signals)),
+        }
+    }
+
+    /// Has whatever comes next end in a completion, and that wake this process.
+    pub fn prepare_to_sleep(&mut self, signals: &mut Signals) -> Repose {
+        let mut repose = Repose::Deep;
+        for index in 0..self.ringed.len() {
+            let peer = self.ringed[index];
+            let link = find(&mut self.links, peer);
+            if link.state == State::Open && link.receiver.has_next_in_ring() {
+                return Repose::None;
+            } else if link.failure.is_some() {
+                continue;
+            }
+            let must_tell = link.receiver.pause_ring();
+            if link.receiver.is_ring_used() {
+                repose = Repose::Light;
+            }
+            if must_tell {
+                link.sender.notify(Notice::Pause);
+                self.post(peer, signals);
+            }
+        }
+        if self.count > 0 || self.outstanding() > 0 {
+            self.shared.wire.arm();
+            if let Some(completion) = self.shared.wire.next_completion() {
+                self.complete(completion, signals);
+                return Repose::None;
+            }
+        }
+        let can_post = |&peer| self.links[peer].as_ref().is_some_and(|it| it.sender.room(&self.shared) > 0);
+        if self.crowded.iter().any(can_post) { Repose::None } else { repose }
     }
 
     fn keep_chunk(
@@ -409,7 +454,10 @@ impl<W: Wire> Links<W> {
             self.clear_inbox();
             find(&mut self.links, peer).sender.accept_ring(&offer)?;
         }
-        if is_busy && self.ringed.len() < self.tuning.rings {
+        let link = find(&mut self.links, peer);
+        if is_busy && link.receiver.resume_ring() {
+            link.sender.notify(Notice::Resume);
+        } else if is_busy && self.ringed.len() < self.tuning.rings {
             self.offer_ring(peer);
         }
         self.post(peer, signals);

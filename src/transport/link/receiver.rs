@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 
 use super::chunk::Header;
-use super::ring::{Body, Ring};
+use super::ring::{Body, Ring, RingUse};
 use crate::memory::Slot;
 
 pub struct Receiver<M> {
@@ -13,12 +13,13 @@ pub struct Receiver<M> {
     /// Chunks that wait in receive buffers.
     arrived: VecDeque<(Slot, Header)>,
     ring: Option<Ring<M>>,
+    ring_use: RingUse,
     small_chunks: u32,
 }
 
 impl<M> Default for Receiver<M> {
     fn default() -> Self {
-        Self { next: 0, arrived: VecDeque::new(), ring: None, small_chunks: 0 }
+        Self { next: 0, arrived: VecDeque::new(), ring: None, ring_use: RingUse::Unused, small_chunks: 0 }
     }
 }
 
@@ -63,17 +64,41 @@ impl<M: AsRef<[AtomicU64]>> Receiver<M> {
         self.ring.as_ref().is_some_and(|ring| ring.has_begun(self.next))
     }
 
-    /// Counts a chunk that would have fitted a cell. True once in every `period`, while there is no ring.
+    /// Counts a chunk that would have fitted a cell. True once in every `period`, while no ring is used.
     #[inline]
     pub fn deserves_ring(&mut self, period: u32) -> bool {
-        self.ring.is_none() && {
+        self.ring_use == RingUse::Unused && {
             self.small_chunks = (self.small_chunks + 1) % period;
             self.small_chunks == 0
         }
     }
 
     pub fn adopt(&mut self, ring: Ring<M>) {
-        self.ring = Some(ring);
+        (self.ring, self.ring_use) = (Some(ring), RingUse::Used);
+    }
+
+    /// False if there is no ring to use again.
+    pub fn resume_ring(&mut self) -> bool {
+        self.ring.as_ref().inspect(|_| self.ring_use = RingUse::Used).is_some()
+    }
+
+    /// Whether the writer must be told to. Chunks count towards its use again from here.
+    pub fn pause_ring(&mut self) -> bool {
+        self.small_chunks = 0;
+        let is_used = self.ring_use == RingUse::Used;
+        if is_used {
+            self.ring_use = RingUse::Pausing;
+        }
+        is_used
+    }
+
+    pub fn ring_paused(&mut self) -> Result<(), &'static str> {
+        let was_pausing = std::mem::take(&mut self.ring_use) == RingUse::Pausing;
+        was_pausing.then_some(()).ok_or("a pause that nobody asked for")
+    }
+
+    pub fn is_ring_used(&self) -> bool {
+        self.ring_use != RingUse::Unused
     }
 
     /// Gives up the buffers of the chunks that have not been read.

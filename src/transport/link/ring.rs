@@ -2,6 +2,8 @@
 //!
 //! Chunk `n` goes into cell `n % cells`. There are at least as many cells as credits, so none is overwritten
 //! before it has been read.
+//!
+//! A write wakes nobody, so a reader that wants to sleep first has its writer pause.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -20,6 +22,30 @@ fn cells(credits: u32) -> usize {
 
 pub fn words(credits: u32) -> usize {
     cells(credits) * CELL_WORDS
+}
+
+/// What the two ends tell each other, as the immediate of an empty write. No transfer has such a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Pause = 1 << 16,
+    /// The answer, which follows the last write.
+    Paused,
+    Resume,
+}
+
+impl Notice {
+    pub fn decode(word: u32) -> Option<Self> {
+        [Self::Pause, Self::Paused, Self::Resume].into_iter().find(|&notice| notice as u32 == word)
+    }
+}
+
+/// Whether the writer may be using a ring.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum RingUse {
+    #[default]
+    Unused,
+    Used,
+    Pausing,
 }
 
 /// The reader's end.

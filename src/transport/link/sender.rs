@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::chunk::{BUFFER_LEN, CELL_LEN, HEADER_LEN, Header};
 use super::credit::Credit;
-use super::ring::RemoteRing;
+use super::ring::{Notice, RemoteRing};
 use super::shared::SharedWire;
 use super::wire::{MAX_CHAIN, Operation, Payload, Wire};
 use crate::memory::{Slot, copy_small};
@@ -52,18 +52,29 @@ struct Chunk {
     is_ring_offer: bool,
 }
 
+/// A request that carries nothing of the stream's.
+#[derive(Clone, Copy)]
+enum Errand {
+    Probe(Probe),
+    Notice(Notice),
+}
+
 #[derive(Default)]
 pub struct Sender {
     credit: Credit,
     max_message: usize,
+    /// Unless it is paused.
     ring: Option<RemoteRing>,
+    /// An offer is read in its turn, so a pause can overtake it.
+    offered_ring: Option<RemoteRing>,
+    is_ring_paused: bool,
 
     /// The number of the next chunk to be posted.
     posted: u64,
     filling: Option<Chunk>,
     sealed: VecDeque<Chunk>,
     writes: VecDeque<Write>,
-    probe: Option<Box<Probe>>,
+    errands: VecDeque<Errand>,
     buffers_held: usize,
     is_stalled: bool,
 
@@ -165,8 +176,17 @@ impl Sender {
     }
 
     pub fn accept_ring(&mut self, offer: &[u8]) -> Result<(), &'static str> {
-        self.ring = Some(RemoteRing::accept(offer, self.credit.window()).ok_or("a malformed ring offer")?);
+        let ring = RemoteRing::accept(offer, self.credit.window()).ok_or("a malformed ring offer")?;
+        (self.offered_ring, self.ring) = (Some(ring), (!self.is_ring_paused).then_some(ring));
         Ok(())
+    }
+
+    pub fn pause_ring(&mut self, is_paused: bool) {
+        (self.is_ring_paused, self.ring) = (is_paused, self.offered_ring.filter(|_| !is_paused));
+    }
+
+    pub fn notify(&mut self, notice: Notice) {
+        self.errands.push_back(Errand::Notice(notice));
     }
 
     pub fn write(&mut self, write: Write) {
@@ -174,7 +194,7 @@ impl Sender {
     }
 
     pub fn probe(&mut self, probe: Probe) {
-        self.probe = Some(probe.into());
+        self.errands.push_back(Errand::Probe(probe));
     }
 
     #[inline]
@@ -189,7 +209,10 @@ impl Sender {
 
     #[inline]
     pub fn has_unposted(&self) -> bool {
-        !self.sealed.is_empty() || !self.writes.is_empty() || self.credit.is_owed() || self.probe.is_some()
+        !self.sealed.is_empty()
+            || !self.writes.is_empty()
+            || self.credit.is_owed()
+            || !self.errands.is_empty()
     }
 
     /// Asks for a completion after the last request, and says whether all of them are done.
@@ -207,7 +230,7 @@ impl Sender {
     }
 
     #[inline]
-    fn room<W>(&self, shared: &SharedWire<W>) -> usize {
+    pub fn room<W>(&self, shared: &SharedWire<W>) -> usize {
         (shared.limits.depth - self.outstanding()).min(shared.budget)
     }
 
@@ -271,9 +294,13 @@ impl Sender {
         } else if self.credit.is_owed() {
             // It needs no credit and no buffer of ours, so two peers that have both run out still get going.
             (Operation { immediate: Some(self.credit.announce()), ..plain }, Payload::Empty, None)
-        } else if let Some(probe) = self.probe.take() {
+        } else if let Some(errand) = self.errands.pop_front() {
+            let (probe, immediate, hold) = match errand {
+                Errand::Probe(probe) => (probe, None, Some(Hold::Probe)),
+                Errand::Notice(notice) => (Probe::EMPTY, Some(notice as u32), None),
+            };
             let payload = if probe.len > 0 { Payload::Pinned(probe.from, probe.len) } else { Payload::Empty };
-            (Operation { remote: Some(probe.to), ..plain }, payload, Some(Hold::Probe))
+            (Operation { remote: Some(probe.to), immediate, ..plain }, payload, hold)
         } else {
             self.next_piece()
         }

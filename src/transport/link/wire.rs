@@ -79,6 +79,8 @@ pub trait Wire {
 
     /// `None` when there is no more for now.
     fn next_completion(&mut self) -> Option<Completion>;
+    /// Has the next completion wake this process. Those that are there already may not.
+    fn arm(&mut self);
     fn received(&self, slot: Slot) -> &[u8];
     fn recycle(&mut self, slot: Slot);
 

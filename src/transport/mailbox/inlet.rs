@@ -24,7 +24,8 @@ impl Inlet {
 
     /// Makes a slot as it was before its first use.
     pub fn wipe(own: &impl Segment, layout: Layout, slot: u16) {
-        let flags = [IS_WATCHED, PARTING, CONSUMED, WANTS_ROOM].map(|flag| layout.slot(slot) + flag);
+        let flags =
+            [IS_WATCHED, PARTING, IS_PUSHING, CONSUMED, WANTS_ROOM].map(|flag| layout.slot(slot) + flag);
         for offset in layout.ring(slot).step_by(CELL_LEN).chain(flags) {
             own.word(offset).store(0, Relaxed);
         }
@@ -68,6 +69,10 @@ impl Inlet {
     /// After the watch ends, a fence and a [`Self::peek`] must follow.
     pub fn set_watched(&self, own: &impl Segment, is_watched: bool) {
         own.word(self.slot + IS_WATCHED).store(is_watched.into(), Release);
+    }
+
+    pub fn is_pushing(&self, own: &impl Segment) -> bool {
+        own.word(self.slot + IS_PUSHING).load(Acquire) != 0
     }
 
     pub fn has_parted(&self, own: &impl Segment, how_far: Parting) -> bool {

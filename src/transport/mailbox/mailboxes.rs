@@ -191,6 +191,26 @@ impl<S: Segment> Mailboxes<S> {
         !find(&mut self.mailboxes, peer).inlet.has_parted(&self.own, Parting::Begun)
     }
 
+    /// Runs a write into a neighbour's memory, unless it has begun to part. Either this sees that, or its
+    /// [`Self::refuse_pushes`] sees this.
+    pub fn push(&mut self, peer: PeerId, write: impl FnOnce() -> bool) -> bool {
+        let announce = |this: &mut Self, is_pushing| {
+            let Mailbox { outlet, theirs, .. } = find(&mut this.mailboxes, peer);
+            outlet.set_pushing(theirs, is_pushing);
+        };
+        announce(self, true);
+        let is_written = self.is_attached(peer) && write();
+        announce(self, false);
+        is_written
+    }
+
+    /// Begins to part. False while a neighbour that lives may still be writing into this process's memory.
+    pub fn refuse_pushes(&mut self, peer: PeerId) -> bool {
+        let Some(Some(mailbox)) = self.mailboxes.get(peer) else { return true };
+        mailbox.outlet.part(&mailbox.theirs, Parting::Begun);
+        mailbox.failure.is_some() || !mailbox.inlet.is_pushing(&self.own)
+    }
+
     /// The neighbour has released this process, or has died.
     pub fn hang_up(&mut self, peer: PeerId, cause: Box<str>, signals: &mut Signals) {
         let mailbox = find(&mut self.mailboxes, peer);

@@ -132,6 +132,10 @@ impl Outlet {
         theirs.word(self.slot + WANTS_ROOM).store(1, Release);
     }
 
+    pub fn set_pushing(&self, theirs: &impl Segment, is_pushing: bool) {
+        theirs.word(self.slot + IS_PUSHING).store(is_pushing.into(), Release);
+    }
+
     pub fn part<S: Segment>(&self, theirs: &S, how_far: Parting) {
         theirs.word(self.slot + PARTING).store(how_far as u64, Release);
         // Before the program gets back a buffer that the neighbour may be fetching.

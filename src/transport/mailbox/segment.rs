@@ -3,7 +3,7 @@
 //! | Part | Holds | Written by |
 //! |---|---|---|
 //! | head | the doorbell | anyone |
-//! | a slot for each neighbour | four flags and counters, and a ring of cells | see each |
+//! | a slot for each neighbour | five flags and counters, and a ring of cells | see each |
 //! | pool | chunks that do not fit a cell | the owner |
 
 use std::ops::Range;
@@ -24,6 +24,8 @@ pub const ASLEEP: u64 = 1 << 63;
 pub const IS_WATCHED: usize = 0;
 /// By the neighbour: see [`Parting`].
 pub const PARTING: usize = 8;
+/// By the neighbour: it may be writing into the owner's own memory.
+pub const IS_PUSHING: usize = 16;
 /// By the owner: how many cells it has finished with, and so with their buffers.
 pub const CONSUMED: usize = APART;
 /// By both: the neighbour sleeps until that count moves.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
@@ -10,7 +11,7 @@ use socket2::Socket;
 
 use super::calls::{Call, Invitation};
 use super::memory::{self, SharedMemory};
-use super::single_copy::Mark;
+use super::single_copy::{MAX_WRITE, Mark};
 use super::socket;
 use crate::card::Card;
 use crate::config::Settings;
@@ -19,6 +20,9 @@ use crate::transport::mailbox::{Layout, Mailboxes};
 use crate::transport::tcp::poller::{Poller, WatchedSocket};
 use crate::transport::tcp::socket::{describe_loss, read_up_to};
 use crate::transport::traits::{Caller, PeerId, Signals};
+
+/// How many milliseconds a release waits for a push. Only a neighbour that has been stopped takes so long.
+const PUSH_PATIENCE: u32 = 2000;
 
 /// How a call has ended.
 pub enum Outcome {
@@ -139,10 +143,22 @@ impl Neighbours {
         false
     }
 
+    pub fn push(&mut self, peer: PeerId, to: u64, bytes: &[u8]) -> bool {
+        let Some(source) = self.mailboxes.segment_of(peer).and_then(|it| it.source) else { return false };
+        let mut pieces = (to..).step_by(MAX_WRITE).zip(bytes.chunks(MAX_WRITE));
+        pieces.all(|(to, piece)| self.mailboxes.push(peer, || source.write(to, piece).is_ok()))
+    }
+
     pub fn release(&mut self, peer: PeerId) {
         self.calls.remove(&peer).map(Call::hang_up);
-        // The buffers that a dead neighbour holds come back only if its death is known.
-        self.read_socket(peer, &mut Signals::new());
+        for _ in 0..PUSH_PATIENCE {
+            // The buffers that a dead neighbour holds come back only if its death is known.
+            self.read_socket(peer, &mut Signals::new());
+            if self.mailboxes.refuse_pushes(peer) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
         if let Some(socket) = self.mailboxes.release(peer).and_then(|memory| memory.socket.take()) {
             socket.close();
         }

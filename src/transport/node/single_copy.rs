@@ -1,14 +1,16 @@
-//! Reads another process's memory, where the kernel allows that.
+//! Reads and writes another process's memory, where the kernel allows that.
 
-use std::io::IoSliceMut;
+use std::io::{IoSlice, IoSliceMut};
 
 use nix::errno::Errno;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 /// The kernel moves under 2 GiB in a call.
 const MAX_READ: usize = 1 << 30;
+/// A process that parts waits for one write.
+pub const MAX_WRITE: usize = 4 << 20;
 
 /// A random word in a process's memory, which tells it from a later one with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,5 +45,13 @@ impl Source {
             }
         }
         Ok(())
+    }
+
+    /// Takes up to [`MAX_WRITE`] bytes. No call both reads and writes, so the mark is read just before.
+    pub fn write(self, to: u64, bytes: &[u8]) -> Result<(), Errno> {
+        self.read(self.mark.address, &mut [0])?;
+        let theirs = RemoteIoVec { base: to as usize, len: bytes.len() };
+        let written = process_vm_writev(self.process, &[IoSlice::new(bytes)], &[theirs])?;
+        (written == bytes.len()).then_some(()).ok_or(Errno::EFAULT)
     }
 }

@@ -155,6 +155,10 @@ impl Listener {
         (socket, hello)
     }
 
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
     pub fn tick(&mut self, now: Duration, signals: &mut Signals) {
         if self.calls.is_empty() {
             return;

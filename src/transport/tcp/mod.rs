@@ -5,7 +5,7 @@ mod dial;
 pub mod health;
 pub mod interfaces;
 pub(super) mod listener;
-pub(super) mod poller;
+pub(crate) mod poller;
 pub mod routes;
 pub(super) mod sentinels;
 pub(super) mod socket;

@@ -3,11 +3,9 @@
 use std::io;
 use std::net::Shutdown;
 use std::ops::Deref;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use socket2::Socket;
 
@@ -22,6 +20,7 @@ pub const NOTHING: EpollFlags = EpollFlags::empty();
 pub enum Source {
     Listener,
     Device,
+    Completions,
     Call(CallId),
     Peer(PeerId),
 }
@@ -31,6 +30,7 @@ impl Source {
         match self {
             Self::Listener => 0,
             Self::Device => 1,
+            Self::Completions => 1 << 2 | 1,
             Self::Call(call) => u64::from(call.0) << 2 | 2,
             Self::Peer(peer) => u64::from(peer.0) << 2 | 3,
         }
@@ -39,7 +39,8 @@ impl Source {
     fn decode(word: u64) -> Self {
         match word & 3 {
             0 => Self::Listener,
-            1 => Self::Device,
+            1 if word == 1 => Self::Device,
+            1 => Self::Completions,
             2 => Self::Call(CallId((word >> 2) as u32)),
             _ => Self::Peer(PeerId((word >> 2) as u32)),
         }
@@ -67,13 +68,12 @@ impl Poller {
     pub fn remove(&self, descriptor: impl AsFd) {
         let _ = self.epoll().delete(descriptor);
     }
+}
 
-    /// Sleeps until the set, or a socket outside it, has something.
-    pub fn wait(&self, outsider: Option<&Socket>, timeout: Duration) {
-        let set = self.epoll().0.as_fd();
-        let descriptors = [set, outsider.map_or(set, Socket::as_fd)];
-        let _ =
-            ppoll(&mut descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)), Some(timeout.into()), None);
+/// Readable while any source has something.
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll().0.as_fd()
     }
 }
 

@@ -4,8 +4,6 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use socket2::Socket;
-
 use super::health::Health;
 use super::poller::WatchedSocket;
 use super::socket::describe_loss;
@@ -105,8 +103,12 @@ impl Streams {
         signals.push_back(Signal::Lost(peer, describe_loss(error)));
     }
 
-    pub fn hot_socket(&self) -> Option<&Socket> {
-        Some(self.entries[self.hot?].as_ref()?.stream.socket())
+    /// Puts the hot socket back in the epoll set.
+    pub fn cool(&mut self, signals: &mut Signals) {
+        self.streak = None;
+        if let Some(peer) = self.hot.take() {
+            self.update_interest(peer, signals);
+        }
     }
 
     #[inline]

@@ -13,6 +13,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rdma_sys::*;
 
 use crate::config::Settings;
@@ -48,6 +49,11 @@ pub fn succeeded(verb: &'static str, status: c_int) -> Result<()> {
         -1 => Err(VerbsError { verb, source: io::Error::last_os_error() }),
         _ => Err(VerbsError { verb, source: io::Error::from_raw_os_error(status.abs()) }),
     }
+}
+
+fn stop_blocking(descriptor: BorrowedFd<'_>) -> Result<()> {
+    let result = fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
+    result.map(drop).map_err(|errno| VerbsError { verb: "fcntl", source: errno.into() })
 }
 
 /// What keeps a parent's pinned pages its own across `fork`.
@@ -204,12 +210,9 @@ impl Context {
 
     /// The descriptor that becomes readable when there is an alarm, made non-blocking.
     pub fn alarms(&self) -> Result<BorrowedFd<'_>> {
-        // SAFETY: the descriptor is open for as long as the context, and only its flags change.
-        unsafe {
-            let descriptor = self.0.as_ref().async_fd;
-            succeeded("fcntl", libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK))?;
-            Ok(BorrowedFd::borrow_raw(descriptor))
-        }
+        // SAFETY: the descriptor is open for as long as the context.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(self.0.as_ref().async_fd) };
+        stop_blocking(descriptor).map(|()| descriptor)
     }
 
     pub fn next_alarm(&self) -> Option<Alarm> {
@@ -294,7 +297,8 @@ pub(super) use owner;
 
 owner!(Domain(ibv_pd, ibv_dealloc_pd) { context: Context, pinned: AtomicUsize, pinned_peak: AtomicUsize });
 owner!(Registration(ibv_mr, ibv_dereg_mr) { _pinned: PinnedBytes });
-owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { domain: Arc<Domain> });
+owner!(CompletionChannel(ibv_comp_channel, ibv_destroy_comp_channel) { _domain: Arc<Domain> });
+owner!(CompletionQueue(ibv_cq, ibv_destroy_cq) { _parent_only: ParentOnly, channel: CompletionChannel, domain: Arc<Domain> });
 owner!(ReceiveQueue(ibv_srq, ibv_destroy_srq) { _domain: Arc<Domain> });
 
 /// Whether the device's writes to some memory may overtake each other on the bus. None overtakes a completion, and
@@ -397,12 +401,51 @@ pub struct WorkCompletion {
 
 const POLL_BATCH: usize = 32;
 
+impl CompletionChannel {
+    fn new(domain: &Arc<Domain>) -> Result<Self> {
+        // SAFETY: the context is open, and the channel keeps it so.
+        let raw = created("ibv_create_comp_channel", unsafe {
+            ibv_create_comp_channel(domain.context.0.as_ptr())
+        })?;
+        let channel = Self { raw, _domain: Arc::clone(domain) };
+        stop_blocking(channel.descriptor())?;
+        Ok(channel)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
+    }
+}
+
 impl CompletionQueue {
     pub fn new(domain: &Arc<Domain>, entries: usize) -> Result<Arc<Self>> {
-        // SAFETY: the context is open.
-        let raw =
-            unsafe { ibv_create_cq(domain.context.0.as_ptr(), entries as c_int, null_mut(), null_mut(), 0) };
-        Ok(Arc::new(Self { raw: created("ibv_create_cq", raw)?, domain: Arc::clone(domain) }))
+        let (context, channel) = (domain.context.0.as_ptr(), CompletionChannel::new(domain)?);
+        // SAFETY: the context is open, and the channel is its own and outlives the queue.
+        let raw = unsafe { ibv_create_cq(context, entries as c_int, null_mut(), channel.as_ptr(), 0) };
+        let (raw, _parent_only) = (created("ibv_create_cq", raw)?, ParentOnly::new(channel.descriptor()));
+        Ok(Arc::new(Self { raw, _parent_only, channel, domain: Arc::clone(domain) }))
+    }
+
+    /// Has the next completion make [`Self::wakeups`] readable.
+    pub fn arm(&self) -> Result<()> {
+        // SAFETY: the queue is alive.
+        succeeded("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.as_ptr(), 0) })
+    }
+
+    pub fn wakeups(&self) -> BorrowedFd<'_> {
+        self.channel.descriptor()
+    }
+
+    /// False if there was none.
+    pub fn take_wakeup(&self) -> bool {
+        // SAFETY: the channel is alive and does not block, and only this queue uses it. An event that was not
+        // acknowledged would hang the queue's destruction.
+        unsafe {
+            let is_taken = ibv_get_cq_event(self.channel.as_ptr(), &mut null_mut(), &mut null_mut()) == 0;
+            ibv_ack_cq_events(self.as_ptr(), is_taken.into());
+            is_taken
+        }
     }
 
     pub fn domain(&self) -> &Domain {
@@ -425,6 +468,11 @@ impl Default for Batch {
 }
 
 impl Batch {
+    /// Has [`Self::next`] ask the device before it says that there is no more.
+    pub fn look_again(&mut self) {
+        self.is_last = false;
+    }
+
     /// `None` once after each time that the queue has been found empty.
     #[inline(always)]
     pub fn next(&mut self, queue: &CompletionQueue) -> Result<Option<WorkCompletion>> {

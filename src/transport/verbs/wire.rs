@@ -1,6 +1,7 @@
 //! One port as the link layer sees it: reliable queue pairs, all on one completion queue.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -36,6 +37,8 @@ pub struct ReliableWire {
     limits: Limits,
     peer_bytes: usize,
     has_shrunk: bool,
+    /// From a request for a wake-up until that is taken.
+    is_armed: bool,
     /// What the link layer has yet to hear, once the completion queue is empty.
     news: VecDeque<Completion>,
     /// Why the completion queue or the receive queue cannot be used.
@@ -90,6 +93,7 @@ impl ReliableWire {
             limits: Limits { depth: sizes.depth, budget: sizes.budget, max_inline },
             peer_bytes: sizes.peer_bytes(),
             has_shrunk: sizes != wanted,
+            is_armed: false,
             news: VecDeque::new(),
             failure: None,
             name,
@@ -124,6 +128,15 @@ impl ReliableWire {
     /// Must follow each time that a channel is connected.
     pub(super) fn start_receiving(&mut self, channel: &Arc<QueuePair>) -> sys::Result<()> {
         self.peer_queues.as_mut().map_or(Ok(()), |queues| queues.start(channel, &self.pools))
+    }
+
+    /// Becomes readable when there is something for [`Self::take_wakeup`].
+    pub fn wakeups(&self) -> BorrowedFd<'_> {
+        self.completions.wakeups()
+    }
+
+    pub fn take_wakeup(&mut self) {
+        self.is_armed &= !self.completions.take_wakeup();
     }
 
     pub(super) fn peer_of(&self, queue_pair: u32) -> Option<PeerId> {
@@ -255,6 +268,17 @@ impl Wire for ReliableWire {
                 Ok(None) => return self.news.pop_front(),
                 Err(error) => return self.fail(&error),
             }
+        }
+    }
+
+    /// A wake-up that has been given and not taken ends the sleep just as well.
+    fn arm(&mut self) {
+        self.batch.look_again();
+        if !std::mem::replace(&mut self.is_armed, true)
+            && let Err(error) = self.completions.arm()
+        {
+            let failure = self.fail(&error);
+            self.news.extend(failure);
         }
     }
 

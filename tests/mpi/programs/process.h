@@ -3,6 +3,7 @@
 #define PROCESS_H
 
 #include <dirent.h>
+#include <sys/resource.h>
 
 #include "check.h"
 
@@ -18,6 +19,13 @@ static inline long long memory_status(const char *field)
     CHECK_THAT(kibibytes >= 0, "/proc/self/status has no %s", field);
     fclose(status);
     return kibibytes * KiB;
+}
+
+static inline long wakeups_of_other_threads(void)
+{
+    struct rusage all, own;
+    CHECK(getrusage(RUSAGE_SELF, &all) == 0 && getrusage(RUSAGE_THREAD, &own) == 0);
+    return all.ru_nvcsw - own.ru_nvcsw;
 }
 
 static inline int open_sockets(pid_t process)

@@ -1,0 +1,207 @@
+//! Shares a runtime between the rank and its background thread, and lets either sleep with no lock held.
+
+use std::io;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::background::{self, Visit};
+use super::bell::EventBell;
+use super::counters;
+use super::handover::{Bell, Duty, Handover};
+use super::lock::Lock;
+use super::rank::{BUDGET_INTERVAL, Runtime};
+use crate::config::Settings;
+use crate::engine::{Host, Shift};
+use crate::process::thread;
+use crate::transport::Repose;
+use crate::transport::tcp::poller::Poller;
+
+/// How long a light sleep lasts: a tick of the transport's clock.
+const LIGHT_SLEEP: Duration = Duration::from_millis(4);
+/// The transport checks its connections' health about this often.
+const LONGEST_WATCH: Duration = Duration::from_millis(500);
+
+pub struct Sharing<H: 'static> {
+    /// The lock that the runtime lives in.
+    home: &'static Lock<Runtime<H>>,
+    thread: Option<JoinHandle<()>>,
+    thread_bell: EventBell,
+    sleepers_bell: EventBell,
+    wants_thread: bool,
+    wants_merging: bool,
+    /// How many reasons the host has to keep the thread out.
+    pauses: usize,
+}
+
+impl<H> Sharing<H> {
+    pub fn new(home: &'static Lock<Runtime<H>>, settings: &Settings) -> io::Result<Self> {
+        let (thread_bell, sleepers_bell) = (EventBell::new()?, EventBell::new()?);
+        let (wants_thread, wants_merging) = (settings.background, settings.merge);
+        Ok(Self { home, thread: None, thread_bell, sleepers_bell, wants_thread, wants_merging, pauses: 0 })
+    }
+
+    pub fn handover(&self) -> Handover<EventBell> {
+        Handover::new(self.thread_bell.clone(), self.sleepers_bell.clone())
+    }
+
+    /// Call it once the thread's next visit will find ferry stopped.
+    pub fn join(&mut self) {
+        self.thread_bell.ring();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// The rank's side.
+impl<H: Host + Send> Runtime<H> {
+    /// The rank has polled while others watched.
+    #[cold]
+    pub(super) fn take_over(&mut self, has_news: bool) {
+        let engine = &mut self.engine;
+        self.handover
+            .polled(engine.polls(), || has_news || engine.transport().prepare_to_sleep() == Repose::None);
+    }
+
+    /// Call it after anything but a poll that may leave output behind, or end another thread's wait.
+    #[inline(always)]
+    pub fn note_call(&mut self) {
+        if self.handover.is_watched() {
+            self.tell_watchers();
+        }
+    }
+
+    #[cold]
+    fn tell_watchers(&mut self) {
+        if self.handover.called(self.engine.polls(), self.engine.has_backlog()) {
+            self.waiting.end_wait();
+        }
+    }
+
+    /// The same, for an operation that should go on within a millisecond if the program computes.
+    #[inline(always)]
+    pub fn hurry_background(&mut self) {
+        self.note_call();
+        if !self.handover.is_hurrying() {
+            self.handover.hurry(self.engine.polls());
+        }
+    }
+
+    /// Keeps the thread out until as many calls have said otherwise.
+    pub fn pause_background(&mut self, is_paused: bool) {
+        let pauses = &mut self.sharing.pauses;
+        *pauses = if is_paused { *pauses + 1 } else { *pauses - 1 };
+        self.decide_merging();
+        self.handover.recall_thread(self.engine.polls());
+    }
+
+    fn decide_merging(&mut self) {
+        let Sharing { thread, wants_merging, pauses, .. } = &self.sharing;
+        self.engine.set_merging(*wants_merging && thread.is_some() && *pauses == 0);
+    }
+
+    /// Gives up the core, after a round that has said to. `outside` runs the rest with the host's own lock let go.
+    pub fn rest(home: &Lock<Self>, may_sleep: bool, outside: impl FnOnce(&dyn Fn())) {
+        let Some(sleep) = home.with(|it| it.begin_rest(may_sleep)) else { return };
+        match sleep {
+            Rest::None => {}
+            Rest::Yield => {
+                outside(&std::thread::yield_now);
+                home.with(|it| {
+                    it.handover.count_yielder(false);
+                    it.waiting.count_yield();
+                });
+            }
+            Rest::Sleep(bell, network, timeout) => {
+                outside(&|| _ = bell.wait(Some(&network), Some(timeout)));
+                home.with(|it| it.handover.end_sleep(it.engine.polls()));
+            }
+        }
+    }
+
+    fn begin_rest(&mut self, may_sleep: bool) -> Rest {
+        // A rank that waits is hardly ever outside ferry.
+        if counters::are_wanted() {
+            self.publish_counters();
+        }
+        if let Some(longest) = self.waiting.choose_rest(may_sleep) {
+            let Some(timeout) = self.prepare_to_sleep(longest) else { return Rest::None };
+            if self.handover.begin_sleep() {
+                self.sleeps += 1;
+                self.publish_counters();
+                return Rest::Sleep(
+                    self.sharing.sleepers_bell.clone(),
+                    self.engine.transport().poller().clone(),
+                    timeout,
+                );
+            }
+        }
+        self.handover.count_yielder(true);
+        Rest::Yield
+    }
+
+    /// Returns for how long, unless there is news.
+    fn prepare_to_sleep(&mut self, longest: Duration) -> Option<Duration> {
+        match self.engine.transport().prepare_to_sleep() {
+            Repose::None => None,
+            _ if self.engine.has_unsent_news() => None,
+            Repose::Light => Some(longest.min(LIGHT_SLEEP)),
+            Repose::Deep if self.engine.is_holding_senders() => Some(longest.min(BUDGET_INTERVAL)),
+            Repose::Deep => Some(longest),
+        }
+    }
+}
+
+enum Rest {
+    None,
+    Yield,
+    Sleep(EventBell, Poller, Duration),
+}
+
+/// The thread's side.
+impl<H: Host + Send> Runtime<H> {
+    pub(super) fn start_background(&mut self) {
+        if !std::mem::take(&mut self.sharing.wants_thread) {
+            return;
+        }
+        let (home, bell) = (self.sharing.home, self.sharing.thread_bell.clone());
+        let network = self.engine.transport().poller().clone();
+        let visit = move || home.visit(Self::visit).map_or(Visit::Stopped, |it| it.unwrap_or(Visit::Busy));
+        let wait = move |watches: bool, timeout| {
+            let has_rung = bell.wait(watches.then_some(&network), timeout);
+            has_rung.then(|| bell.silence()).is_some()
+        };
+        let started = thread::spawn("ferry", move || {
+            thread::ask_for_short_turns();
+            background::run(visit, wait);
+        });
+        match started {
+            Ok(thread) => self.sharing.thread = Some(thread),
+            Err(error) => self.notices().once("thread", || {
+                format!("cannot start a thread, so messages move only inside MPI calls and no sends are merged: {error}")
+            }),
+        }
+        self.decide_merging();
+    }
+
+    fn visit(&mut self, may_block: &dyn Fn()) -> Visit {
+        match self.handover.visit(self.engine.polls()) {
+            Duty::ComeBack(period) => return Visit::ComeBack(period),
+            Duty::Work if self.sharing.pauses == 0 => {}
+            Duty::Work | Duty::Park => return Visit::Park,
+        }
+        // Readers take the counters as they are now, instead of waiting.
+        self.publish_counters();
+        may_block();
+        if self.engine.is_holding_senders() {
+            self.mind_budget(true);
+        }
+        match self.engine.work_in_background() {
+            Shift::Busy => {
+                self.waiting.end_wait();
+                Visit::Worked
+            }
+            Shift::Blocked if self.engine.has_backlog() => Visit::ComeBack(LIGHT_SLEEP),
+            Shift::Blocked => Visit::Park,
+            Shift::Idle => self.prepare_to_sleep(LONGEST_WATCH).map_or(Visit::Worked, Visit::Watch),
+        }
+    }
+}
