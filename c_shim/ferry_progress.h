@@ -112,9 +112,13 @@ static void hold_global_lock(bool is_held)
 
 static int end_round_and_rest(bool is_blocking)
 {
+    /* Another thread may have ended this one's wait, which MPICH looks at only after the poll. */
+    static _Thread_local int completions_at_last_rest;
+    bool is_sure = completions_at_last_rest == last_completions || !MPIR_IS_THREADED;
+    completions_at_last_rest = last_completions;
     int error = end_round(is_blocking);
     if (!error && !has_progressed())
-        ferry_rest(is_blocking, hold_global_lock);
+        ferry_rest(is_blocking && is_sure, hold_global_lock);
     return error;
 }
 
@@ -164,6 +168,7 @@ static int wait_for_news(void)
 
 static int vc_terminate(MPIDI_VC_t * vc)
 {
+    allowed = FERRY_WAIT_MUST_RETURN;
     if (vc->state == MPIDI_VC_STATE_CLOSED) {
         bool keeps_connection = flags.bulk_disconnect && vc->pg == MPIDI_Process.my_pg;
         return ferry_close(our_vc(vc)->peer, keeps_connection) ? MPI_SUCCESS : stop_error();

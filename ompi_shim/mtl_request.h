@@ -33,10 +33,12 @@ FERRY_INLINE void complete(request_t * request)
     if (request->cursor)
         free_cursor(request->cursor);
     request->stage = STAGE_BEYOND_RECALL;
-    has_completed = true;
     unlock();
     hand_over(&request->base);
     lock();
+    has_completed = true;
+    if (flags.wants_sleep && opal_using_threads())
+        ferry_rouse();
 }
 
 __attribute__((cold))

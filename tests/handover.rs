@@ -232,7 +232,7 @@ impl Process {
 
     fn run_background(&self) {
         let visit = |it: &mut Runtime, _: &dyn Fn()| match it.handover.visit(it.polls) {
-            Duty::ComeBack(period) => Visit::ComeBack(period),
+            Duty::ComeBack => Visit::Attended,
             Duty::Park => Visit::Park,
             Duty::Work if it.round(&self.kernel) || !self.kernel.arm() => Visit::Worked,
             Duty::Work => Visit::Watch(Duration::MAX),

@@ -490,7 +490,7 @@ const struct bench_case CASES[] = {
     {"overlap-recv", "the same for its receiver", OVERLAP, overlap_recv},
     {"overlap-both", "the same when both compute", OVERLAP, overlap_both},
     {"answer", "the median of NUMBER synchronous sends to a rank that tests every 20 ms", QUESTIONS, answer_median},
-    {"answer-99", "their 99th percentile", QUESTIONS, answer_99},
+    {"answer-tail", "their 99th percentile", QUESTIONS, answer_99},
     {"posted", "NUMBER receives are posted, and then matched in reverse order", QUEUE, posted},
     {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
     {"posted-any", "like posted, from any source", QUEUE, posted_any},

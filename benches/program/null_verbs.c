@@ -226,6 +226,12 @@ struct ibv_device **ibv_get_device_list(int *count)
 
 void ibv_free_device_list(struct ibv_device **list) { (void) list; }
 
+static int null_req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+    (void) cq, (void) solicited_only;
+    return 0;
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     if (!fabric) {
@@ -238,6 +244,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         context->device = device;
         context->async_fd = eventfd(0, EFD_CLOEXEC);
         context->ops = (struct ibv_context_ops) {.poll_cq = null_poll_cq,
+                                                 .req_notify_cq = null_req_notify_cq,
                                                  .post_send = null_post_send,
                                                  .post_recv = null_post_recv,
                                                  .post_srq_recv = null_post_srq_recv};
@@ -365,15 +372,31 @@ static unsigned next_index(atomic_uint *count)
     return index;
 }
 
+/* It wakes nobody, so a sleep lasts until its time-out. */
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+    struct ibv_comp_channel *channel = malloc(sizeof *channel);
+    if (channel)
+        *channel = (struct ibv_comp_channel) {.context = context, .fd = eventfd(0, EFD_CLOEXEC)};
+    return channel;
+}
+
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+    close(channel->fd);
+    free(channel);
+    return 0;
+}
+
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *user, struct ibv_comp_channel *channel,
                              int vector)
 {
     (void) vector;
-    if (entries > DEPTH || channel)
+    if (entries > DEPTH)
         return refuse(EINVAL);
     unsigned index = next_index(&fabric->completion_queue_count);
     struct ibv_cq *cq = &fabric->completion_queues[index].verbs;
-    *cq = (struct ibv_cq) {.context = context, .cq_context = user, .handle = index, .cqe = DEPTH};
+    *cq = (struct ibv_cq) {.context = context, .channel = channel, .cq_context = user, .handle = index, .cqe = DEPTH};
     return cq;
 }
 

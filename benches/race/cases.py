@@ -34,7 +34,7 @@ TITLES = {
     "overlap-recv": "time that {size} adds to its receiver's work",
     "overlap-both": "time that {size} adds when both ends work",
     "answer": "answer of a rank that computes, median of {number}",
-    "answer-99": "answer of a rank that computes, 99th percentile of {number}",
+    "answer-tail": "answer of a rank that computes, 99th percentile of {number}",
     "idle": "idle poll, {number} peers",
 }
 TITLES |= {SHARED_MEMORY + kind: f"{title}, shared memory" for kind, title in TITLES.items()}
@@ -154,7 +154,7 @@ def named_sets(transport: str) -> dict[str, Programme]:
     idle = against([], "idle:2 idle:200 shm-idle:2 shm-idle:200" if transport == "tcp" else "idle:2 idle:16")
     overlaps = ["overlap-send:16m", "overlap-recv:16m", "overlap-both:16m"]
     if transport == "tcp":
-        overlaps += ["answer:100", "answer-99:100"]
+        overlaps += ["answer:100", "answer-tail:100"]
         overlaps += [SHARED_MEMORY + case for case in overlaps]
     overlap = against(None, " ".join(overlaps))
     targets = speed

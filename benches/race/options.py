@@ -42,7 +42,7 @@ single cases, as in stream:64k:
   pingpong, stream, exchange, fresh, strided, put, allreduce :BYTES
   pair-allreduce, halo, blocking, last-send, last-isend :BYTES
   overlap-send, overlap-recv, overlap-both :BYTES
-  answer, answer-99 :MESSAGES
+  answer, answer-tail :MESSAGES
   posted, unexpected, posted-any, unexpected-any :MESSAGES
   idle :PEERS
 With shm- in front, as in shm-stream:64k, the ranks share a node.

@@ -12,7 +12,9 @@ const MAX_PARKED_BYTES: usize = 4 << 20;
 /// What has come of a round in the background.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shift {
-    Busy,
+    Busy {
+        has_sent: bool,
+    },
     Idle,
     /// It could only send: what has arrived must wait for the host.
     Blocked,
@@ -24,14 +26,18 @@ impl<T: Transport, H: Host> Engine<T, H> {
         let (events, was_busy) = (self.shared.events.len(), std::mem::take(&mut self.shared.was_busy));
         self.shared.is_in_background = true;
         self.shared.transport.poll(Look::Thorough);
+        let had_backlog = self.has_backlog();
         self.pump();
-        while !self.is_blocked() && self.step() {}
+        let mut has_sent = had_backlog && (self.shared.was_busy || !self.outbox.has_backlog());
+        while !self.is_blocked() && self.step() {
+            has_sent |= self.outbox.has_news();
+        }
         self.shared.is_in_background = false;
-        let is_busy = self.shared.was_busy || self.shared.events.len() > events;
+        let is_busy = has_sent || self.shared.was_busy || self.shared.events.len() > events;
         self.shared.stats.background_rounds += u64::from(is_busy);
         self.shared.was_busy |= was_busy;
         match is_busy {
-            true => Shift::Busy,
+            true => Shift::Busy { has_sent },
             false if self.is_blocked() => Shift::Blocked,
             false => Shift::Idle,
         }
@@ -66,11 +72,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// What comes of it takes its place among the events, as the host must hear of a loss before it acts again.
     #[inline(never)]
     pub(super) fn run_parked(&mut self, peer: PeerId, chore: Chore) -> Option<Event> {
+        self.shared.parked_bytes -= chore.weight();
         let later = self.shared.events.len();
         let event = self.run(peer, chore);
         self.shared.events.rotate_right(self.shared.events.len().saturating_sub(later));
-        // The host is back, and will take them all.
-        self.shared.parked_bytes = 0;
         event
     }
 

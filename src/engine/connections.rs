@@ -125,7 +125,6 @@ impl<T: Transport, H: Host> Engine<T, H> {
             self.end(peer, State::Gone);
         }
         let forgotten = self.peers.forget(peer);
-        self.shared.parked_bytes = 0;
         self.shared.events.retain(|event| match event {
             Event::Opened { endpoint }
             | Event::Closed { endpoint }
@@ -133,7 +132,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
             | Event::Absent { endpoint, .. }
             | Event::ParkedPacket { endpoint, .. }
             | Event::Packet { endpoint, .. } => Some(*endpoint) != forgotten,
-            Event::Parked(parked, _) => *parked != peer,
+            Event::Parked(parked, chore) if *parked == peer => {
+                self.shared.parked_bytes -= chore.weight();
+                false
+            }
             _ => true,
         });
     }

@@ -32,7 +32,7 @@ pub struct Engine<T, H> {
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Matching overlooks `ignored_tag_bits`; a status keeps them.
     pub fn new(transport: T, host: H, settings: &Settings, group: &str, ignored_tag_bits: i32) -> Self {
-        let (events, stats, was_busy, is_in_background, parked_bytes) = Default::default();
+        let (events, stats, was_busy, has_background, is_in_background, parked_bytes) = Default::default();
         let mut engine = Self {
             shared: Shared {
                 transport,
@@ -41,6 +41,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 stats,
                 polls: 1,
                 was_busy,
+                has_background,
                 is_in_background,
                 parked_bytes,
             },
@@ -60,7 +61,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.shared.polls += 1;
         self.shared.was_busy = false;
         self.shared.transport.poll(look);
-        if self.outbox.has_backlog() || !self.peers.closing().is_empty() {
+        if self.has_backlog() || !self.peers.closing().is_empty() {
             self.pump();
         }
     }
@@ -157,14 +158,18 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     #[inline(never)]
     pub(super) fn pump(&mut self) {
+        if self.receives.transfers().has_undecided() {
+            self.receives.transfers_mut().decide(&mut self.shared, &mut self.outbox);
+        }
         self.outbox.pump_backlog(&mut self.shared);
         self.advance_closes();
     }
 
-    /// Merging is off at first: it needs background rounds, to send the end of a burst.
-    pub fn set_merging(&mut self, merges: bool) {
-        self.outbox.set_merging(merges);
-        self.outbox.pump_backlog(&mut self.shared);
+    /// Says whether background rounds will come. Only then is anything put off, such as the end of a merged burst.
+    pub fn set_background(&mut self, has_background: bool, may_merge: bool) {
+        self.shared.has_background = has_background;
+        self.outbox.set_merging(has_background && may_merge);
+        self.pump();
     }
 
     /// Whether a sender waits for room among the unexpected messages.
@@ -178,9 +183,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.receives.budget_mut().wait(&mut self.shared.stats, &mut self.outbox, time, is_away)
     }
 
+    /// Whether anything waits for the next round.
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        self.outbox.has_backlog()
+        self.outbox.has_backlog() || self.receives.transfers().has_undecided()
     }
 
     /// Whether there is output that no round has tried yet.
@@ -325,7 +331,7 @@ impl<T: Transport, H: Host> Engine<T, H> {
         into: &mut [u8],
         looks: u32,
     ) -> Result<Status, Miss> {
-        let is_calm = self.shared.events.is_empty() && !self.outbox.has_backlog();
+        let is_calm = self.shared.events.is_empty() && !self.has_backlog();
         if !(is_calm && into.len() < MAX_APPEND && self.receives.are_empty(pattern.context)) {
             return Err(Miss::Other);
         }

@@ -123,3 +123,10 @@ pub enum Chore {
     Lost(Box<str>),
     Absent(Box<str>),
 }
+
+impl Chore {
+    /// The memory that it takes, if a peer can cause any number of its kind.
+    pub(super) fn weight(&self) -> usize {
+        if let Self::Packet(bytes) = self { size_of::<Event>() + bytes.len() } else { 0 }
+    }
+}

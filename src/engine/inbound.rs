@@ -449,8 +449,9 @@ impl Payload {
                 last(bytes, self.left)[..from.len()].copy_from_slice(from)
             }
             Sink::Packet if to.shared.is_in_background => {
-                to.shared.parked_bytes += from.len() + size_of::<Event>();
-                to.shared.events.push_back(Event::Parked(peer, Chore::Packet(from.into())));
+                let chore = Chore::Packet(from.into());
+                to.shared.parked_bytes += chore.weight();
+                to.shared.events.push_back(Event::Parked(peer, chore));
             }
             Sink::Packet => {}
         }

@@ -250,7 +250,13 @@ impl Outbox {
                 }
                 Sequel::AwaitAnswer { id, request, rest } => self.unanswered.add(to, id, request, rest),
                 Sequel::Continue(piece) if piece.data.is_empty() => self.piece_moved(shared, to, piece.id),
-                Sequel::Continue(piece) => self.enqueue(shared, to, Outgoing::Piece(piece)),
+                Sequel::Continue(piece) => {
+                    self.enqueue(shared, to, Outgoing::Piece(piece));
+                    // The rank may be waiting for the lock.
+                    if shared.is_in_background {
+                        break;
+                    }
+                }
             }
         }
         true

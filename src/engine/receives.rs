@@ -5,7 +5,7 @@ use slab::Slab;
 use super::budget::Budget;
 use super::frame::Frame;
 use super::host::{Endpoint, Envelope, Event, Host, Request, Status};
-use super::matching::{Body, Contexts, Key, Message, Offer, Receive};
+use super::matching::{Body, Contexts, Key, Message, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
@@ -172,7 +172,7 @@ impl Receives {
         receive: Receive,
     ) -> Option<Status> {
         self.discharge(shared, outbox, &mut message);
-        let status = self.deliver(shared, outbox, key, &message, receive);
+        let status = self.deliver(shared, outbox, key, &message, receive, false);
         if message.body.needs_answer() {
             outbox.pump_now(shared, message.peer);
         }
@@ -195,6 +195,7 @@ impl Receives {
         key: Key,
         message: &Message,
         mut receive: Receive,
+        is_in_round: bool,
     ) -> Option<Status> {
         let status = message.status(key);
         match message.body {
@@ -202,11 +203,9 @@ impl Receives {
                 self.budget.want(ticket, receive, status);
                 return None;
             }
-            Body::Offered(Offer { size, is_contiguous, address, .. }) => {
-                receive.buffer.truncate(size);
-                let mut transfer = Transfer::new(message.peer, message.id, receive, status, is_contiguous);
-                if !self.transfers.try_fetch(shared, &mut transfer, address) {
-                    self.transfers.start(shared, outbox, transfer);
+            Body::Offered(offer) => {
+                let transfer = Transfer::new(message.peer, message.id, offer, receive, status);
+                if !self.transfers.begin(shared, outbox, transfer, is_in_round) {
                     return None;
                 }
             }
@@ -241,7 +240,7 @@ impl Receives {
             return self.keep(shared, outbox, envelope, message);
         };
         let request = receive.request;
-        let status = self.deliver(shared, outbox, self.key(envelope), &message, receive);
+        let status = self.deliver(shared, outbox, self.key(envelope), &message, receive, true);
         shared.events.extend(status.map(|status| Event::Received { request, status }));
         Ok(())
     }

@@ -14,8 +14,9 @@ pub struct Shared<T, H> {
     pub polls: u64,
     /// Whether anything has come of this round.
     pub was_busy: bool,
-    /// Whether this round is the background thread's.
+    /// Whether a thread would carry on if the program computed, and whether this round is that thread's.
+    pub has_background: bool,
     pub is_in_background: bool,
-    /// Of the packets that have been parked since the host was last here.
+    /// The weight of the chores among the events.
     pub parked_bytes: usize,
 }

@@ -12,7 +12,7 @@ use super::copy_choice::{CopyChoice, Way};
 use super::fifo::{Fifo, Store};
 use super::frame::{BadFrame, Frame};
 use super::host::{Event, Status};
-use super::matching::Receive;
+use super::matching::{Offer, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
 use crate::config::Settings;
@@ -20,7 +20,9 @@ use crate::per_peer::PerPeer;
 use crate::transport::{PeerId, Region, Remote, RemoteMemory, Transport};
 
 const MAX_GRANT: usize = 1 << 30;
-/// In the background, a neighbour's message of over this many times the eager limit is left for its sender to copy.
+/// A push holds up every other call of its sender's.
+const MAX_PUSH: usize = 8 << 20;
+/// A neighbour's message of over this many times the eager limit takes long to copy.
 const PUSH_FACTOR: usize = 4;
 
 pub struct Transfer {
@@ -30,6 +32,8 @@ pub struct Transfer {
     receive: Receive,
     status: Status,
     is_sender_contiguous: bool,
+    /// Its address in a neighbour's memory.
+    source: Option<NonZeroU64>,
     /// Bytes granted and not yet announced.
     granted: usize,
     /// Set while the sender may write them remotely.
@@ -41,9 +45,22 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(peer: PeerId, id: u32, receive: Receive, status: Status, is_sender_contiguous: bool) -> Self {
+    pub fn new(peer: PeerId, id: u32, offer: Offer, mut receive: Receive, status: Status) -> Self {
+        let Offer { size, address: source, is_contiguous: is_sender_contiguous, .. } = offer;
+        receive.buffer.truncate(size);
         let (granted, region, timed_piece, is_pushed) = Default::default();
-        Self { peer, id, receive, status, is_sender_contiguous, granted, region, timed_piece, is_pushed }
+        Self {
+            peer,
+            id,
+            receive,
+            status,
+            is_sender_contiguous,
+            source,
+            granted,
+            region,
+            timed_piece,
+            is_pushed,
+        }
     }
 
     fn fail<T: RemoteMemory, H>(self, shared: &mut Shared<T, H>) {
@@ -72,14 +89,16 @@ pub struct Transfers {
     waiting: Store<Transfer>,
     /// The peers that have a receive waiting, in turn.
     turns: VecDeque<PeerId>,
+    /// Matched between rounds, and neither fetched nor started.
+    undecided: Vec<Transfer>,
     may_choose: bool,
 }
 
 impl Transfers {
     pub fn new(settings: &Settings) -> Self {
         let (capacity, may_choose) = (settings.requests, settings.single_copy.is_none());
-        let (shares, waiting, turns) = Default::default();
-        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns, may_choose }
+        let (shares, waiting, turns, undecided) = Default::default();
+        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns, undecided, may_choose }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -106,27 +125,56 @@ impl Transfers {
             .ok_or(BadFrame("data that nobody asked it for"))
     }
 
-    /// Does a whole transfer at once, from this address of its sender's. False if it must be started instead.
-    pub fn try_fetch<T: Transport, H>(
+    /// Takes a matched offer. True if its payload is in place already, and its sender must be told so.
+    pub fn begin<T: Transport, H>(
         &mut self,
         shared: &mut Shared<T, H>,
-        transfer: &mut Transfer,
-        address: Option<NonZeroU64>,
+        outbox: &mut Outbox,
+        mut transfer: Transfer,
+        is_in_round: bool,
     ) -> bool {
-        let Transfer { peer, receive, status, timed_piece, is_pushed, .. } = transfer;
-        if receive.buffer.is_empty() {
-            return true;
-        }
-        let Some((from, into)) = address.zip(receive.buffer.bytes_mut()) else { return false };
-        // This rank's core is computing, and its sender's may be waiting.
-        *is_pushed = shared.is_in_background
+        // A rank that computes should leave a long copy to its sender, which may be waiting.
+        let is_long = transfer.source.is_some()
+            && transfer.receive.buffer.address().is_some()
             && shared
                 .transport
-                .terms(*peer)
-                .is_some_and(|terms| into.len() > PUSH_FACTOR * terms.eager_limit);
-        if *is_pushed {
+                .terms(transfer.peer)
+                .is_some_and(|it| transfer.status.size > PUSH_FACTOR * it.eager_limit);
+        if is_long && !is_in_round && shared.has_background {
+            self.undecided.push(transfer);
             return false;
         }
+        transfer.is_pushed = is_long && shared.is_in_background;
+        let is_done = transfer.receive.buffer.is_empty()
+            || (!transfer.is_pushed && self.try_fetch(shared, &mut transfer));
+        if !is_done {
+            self.start(shared, outbox, transfer);
+        }
+        is_done
+    }
+
+    #[inline]
+    pub fn has_undecided(&self) -> bool {
+        !self.undecided.is_empty()
+    }
+
+    /// For the next round, which shows whether the rank waits or computes.
+    pub fn decide<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox) {
+        let mut undecided = std::mem::take(&mut self.undecided);
+        for transfer in undecided.drain(..) {
+            let Transfer { peer, id, receive: Receive { request, .. }, status, .. } = transfer;
+            if self.begin(shared, outbox, transfer, true) {
+                shared.events.push_back(Event::Received { request, status });
+                outbox.reply(peer, Frame::Matched { id });
+            }
+        }
+        self.undecided = undecided;
+    }
+
+    /// Does a whole transfer at once. False if it must be started instead.
+    fn try_fetch<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, transfer: &mut Transfer) -> bool {
+        let Transfer { peer, receive, status, timed_piece, source, .. } = transfer;
+        let Some((from, into)) = source.zip(receive.buffer.bytes_mut()) else { return false };
         let (is_first, began) = (!self.has_any(*peer), shared.transport.ticks());
         let mut choice = self.may_choose.then(|| self.shares[*peer].choice.get_or_insert_default());
         if let Some(choice) = &mut choice
@@ -148,7 +196,7 @@ impl Transfers {
         true
     }
 
-    pub fn start<T: RemoteMemory, H>(
+    fn start<T: RemoteMemory, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         outbox: &mut Outbox,
@@ -196,7 +244,11 @@ impl Transfers {
         let Transfer { peer, id, receive, is_sender_contiguous, granted, region, is_pushed, .. } =
             &mut self.pool[index.into()];
         *region = is_sender_contiguous.then(|| shared.transport.expose(*peer, &receive.buffer)).flatten();
-        *granted = region.as_ref().map_or(receive.buffer.len(), |region| region.len).min(MAX_GRANT);
+        *granted = region.as_ref().map_or(receive.buffer.len(), |region| region.len).min(if *is_pushed {
+            MAX_PUSH
+        } else {
+            MAX_GRANT
+        });
         let place = receive.buffer.address().filter(|_| *is_pushed);
         let remote =
             place.map(|it| Remote { address: it as u64, key: 0 }).or(region.as_ref().map(|it| it.start));
@@ -265,6 +317,7 @@ impl Transfers {
         while let Some(transfer) = self.waiting.pop(&mut self.shares[peer].waiting) {
             transfer.fail(shared);
         }
+        self.undecided.extract_if(.., |it| it.peer == peer).for_each(|transfer| transfer.fail(shared));
         self.turns.retain(|&turn| turn != peer);
         for _ in 0..std::mem::take(&mut self.shares[peer].active) {
             let (index, _) = self.pool.iter().find(|(_, it)| it.peer == peer).expect("it was counted");
@@ -282,7 +335,7 @@ impl Transfers {
         } else if self.waiting.len() > 0 && self.pool.is_empty() {
             Err("a receive waits for an empty pool of transfers")
         } else {
-            Ok(self.pool.len() + self.waiting.len())
+            Ok(self.pool.len() + self.waiting.len() + self.undecided.len())
         }
     }
 }

@@ -9,9 +9,6 @@ use crate::engine::{Copied, Receive, Request, Status, Urgency};
 use crate::memory::ReceiveBuffer;
 use crate::transport::PeerId;
 
-/// A smaller message is not worth waking the background thread for.
-const LARGE: usize = 16 << 10;
-
 /// How much a sender minds a short wait for company.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -50,16 +47,11 @@ pub enum FerryFound {
 #[inline(always)]
 fn try_copy(copy: impl FnOnce(&mut Runtime) -> Option<Copied>) -> FerryCopied {
     let mut result = FerryCopied { outcome: FerryCopy::Refused, id: 0 };
-    RUNTIME.with(|it| match copy(it) {
-        Some(Copied { id, is_held: true }) => {
-            it.hurry_background();
-            result = FerryCopied { outcome: FerryCopy::Held, id };
-        }
-        Some(Copied { id, is_held: false }) => {
+    RUNTIME.with(|it| {
+        if let Some(Copied { id, is_held }) = copy(it) {
             it.note_call();
-            result = FerryCopied { outcome: FerryCopy::Sent, id };
+            result = FerryCopied { outcome: if is_held { FerryCopy::Held } else { FerryCopy::Sent }, id };
         }
-        None => {}
     });
     result
 }
@@ -158,12 +150,8 @@ pub unsafe extern "C" fn ferry_send(
     id: &mut u32,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let (is_large, data) = (data.len > LARGE, unsafe { data.lend() });
-    let started = RUNTIME.with(|it| {
-        *id = it.engine().send(PeerId(peer), envelope.into(), data, request(owner), is_sync);
-        if is_large || it.engine().has_backlog() { it.hurry_background() } else { it.note_call() }
-    });
-    started.is_some()
+    let data = unsafe { data.lend() };
+    start(|it| *id = it.engine().send(PeerId(peer), envelope.into(), data, request(owner), is_sync)).is_some()
 }
 
 /// Adds a part to the packet stream. The last part of a packet brings the request, and only it may be scattered.
@@ -215,7 +203,7 @@ pub unsafe extern "C" fn ferry_try_receive(
 ) -> bool {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    data.len <= LARGE && RUNTIME.with(move |it| it.engine().try_post(pattern.into(), receive)) == Some(true)
+    RUNTIME.with(move |it| it.engine().try_post(pattern.into(), receive)) == Some(true)
 }
 
 /// # Safety
@@ -229,14 +217,7 @@ pub unsafe extern "C" fn ferry_receive(
 ) -> FerryFound {
     // SAFETY: the caller's promise.
     let receive = Receive { request: request(owner), buffer: unsafe { data.lend() } };
-    let posted = start(|it| {
-        let status = it.engine().post(pattern.into(), receive);
-        if status.is_none() && data.len > LARGE {
-            it.hurry_background();
-        }
-        status
-    });
-    found(posted, status)
+    found(start(|it| it.engine().post(pattern.into(), receive)), status)
 }
 
 /// True if the receive had not been matched. It then gets no event.

@@ -9,13 +9,31 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 /// The thread blocks every signal, so that the program's handlers run where the program expects them.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = Builder::new().name(name.into()).stack_size(256 << 10).spawn(|| {
-        tell_sanitizer(c"AnnotateIgnoreWritesBegin");
-        work();
-        tell_sanitizer(c"AnnotateIgnoreWritesEnd");
-    });
+    let thread =
+        Builder::new().name(name.into()).stack_size((256 << 10) + thread_local_bytes()).spawn(|| {
+            tell_sanitizer(c"AnnotateIgnoreWritesBegin");
+            work();
+            tell_sanitizer(c"AnnotateIgnoreWritesEnd");
+        });
     before.thread_set_mask()?;
     thread
+}
+
+/// glibc takes these out of a thread's stack, and a Fortran program can have megabytes of them.
+fn thread_local_bytes() -> usize {
+    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, total: *mut c_void) -> c_int {
+        // SAFETY: the loader passes an object with this many headers, and the total that it was given.
+        unsafe {
+            let headers = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            let sizes = headers.iter().filter(|it| it.p_type == libc::PT_TLS).map(|it| it.p_memsz as usize);
+            *total.cast::<usize>() += sizes.sum::<usize>();
+        }
+        0
+    }
+    let mut total = 0usize;
+    // SAFETY: the total outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut total).cast()) };
+    total
 }
 
 /// From Linux 6.12, a thread with a shorter time slice than the running one's takes the core when it wakes. Its share of

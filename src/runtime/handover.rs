@@ -1,16 +1,11 @@
 //! Decides who attends to the engine, and wakes those who wait outside its lock.
 //!
 //! While the rank polls, the background thread only looks in now and then. Once it finds that the rank has not polled
-//! for a period, it takes over: it runs rounds, and *watches* the descriptors between them. A thread of the rank's that
-//! sleeps watches them too. Any call can spoil what a watcher has prepared, or take its news, so that rings its bell.
+//! since its last look, it takes over: it runs rounds, and *watches* the descriptors between them. A thread of the
+//! rank's that sleeps watches them too. Any call can spoil what a watcher has prepared, or take its news, so that rings
+//! its bell.
 //!
 //! All of this is used under the runtime's lock, and makes no system call but through [`Bell`].
-
-use std::time::Duration;
-
-/// How often the thread looks in: after there has been work for it, and at the least.
-pub const QUICKEST: Duration = Duration::from_micros(500);
-const SLOWEST: Duration = Duration::from_millis(8);
 
 /// Ends every wait for it, from when it is rung until it is silenced.
 pub trait Bell {
@@ -18,21 +13,20 @@ pub trait Bell {
     fn silence(&self);
 }
 
-/// What the background thread is to do next. Its bell ends any wait, and it then comes back after [`QUICKEST`].
+/// What the background thread is to do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
     /// Run a round, and then another or else watch.
     Work,
-    ComeBack(Duration),
+    ComeBack,
+    /// Wait for the bell.
     Park,
 }
 
 pub struct Handover<B> {
-    /// Whether anyone watches or is parked, which is all that most calls need to know.
+    /// Whether anyone needs a bell, which is all that most calls need to know.
     is_watched: bool,
-    has_new_work: bool,
-    /// `None` while the thread is on no timer.
-    period: Option<Duration>,
+    is_thread_on_timer: bool,
     polls_seen: u64,
     thread_bell: B,
     /// Of the rank's threads.
@@ -44,18 +38,14 @@ pub struct Handover<B> {
 
 impl<B: Bell> Handover<B> {
     pub fn new(thread_bell: B, sleepers_bell: B) -> Self {
-        let (is_watched, has_new_work, polls_seen, yielders, sleepers, are_sleepers_roused) =
-            Default::default();
-        let period = Some(QUICKEST);
         Self {
-            is_watched,
-            has_new_work,
-            period,
-            polls_seen,
+            is_watched: false,
+            is_thread_on_timer: true,
+            polls_seen: 0,
             thread_bell,
-            yielders,
-            sleepers,
-            are_sleepers_roused,
+            yielders: 0,
+            sleepers: 0,
+            are_sleepers_roused: false,
             sleepers_bell,
         }
     }
@@ -65,22 +55,12 @@ impl<B: Bell> Handover<B> {
         self.is_watched
     }
 
+    fn note_watchers(&mut self) {
+        self.is_watched = !self.is_thread_on_timer || self.has_sleepers();
+    }
+
     fn has_sleepers(&self) -> bool {
         self.sleepers > 0 && !self.are_sleepers_roused
-    }
-
-    /// Whether the thread will look in within the quickest period or two, if it is not watching.
-    #[inline(always)]
-    pub fn is_hurrying(&self) -> bool {
-        self.has_new_work
-    }
-
-    /// Something has been started that the thread should soon carry on, if the rank does not.
-    pub fn hurry(&mut self, polls: u64) {
-        self.has_new_work = true;
-        if self.period.is_some_and(|period| period > QUICKEST) {
-            self.ring_thread(polls);
-        }
     }
 
     /// After a poll. `has_news` must say whether it found any, or else prepare the sleepers' wake-up again.
@@ -96,49 +76,33 @@ impl<B: Bell> Handover<B> {
         if has_backlog {
             self.recall_thread(polls);
         }
-        let has_sleepers = self.has_sleepers();
-        self.rouse_sleepers();
-        has_sleepers
+        self.has_sleepers().then(|| self.rouse_sleepers()).is_some()
     }
 
     /// Puts the thread back on its timer.
     pub fn recall_thread(&mut self, polls: u64) {
-        if self.period.is_none() {
-            self.ring_thread(polls);
+        if !std::mem::replace(&mut self.is_thread_on_timer, true) {
+            self.polls_seen = polls;
+            self.note_watchers();
+            self.thread_bell.ring();
         }
-    }
-
-    fn ring_thread(&mut self, polls: u64) {
-        (self.period, self.polls_seen) = (Some(QUICKEST), polls);
-        self.note_watchers();
-        self.thread_bell.ring();
     }
 
     fn rouse_sleepers(&mut self) {
-        if self.has_sleepers() {
-            self.are_sleepers_roused = true;
-            self.note_watchers();
-            self.sleepers_bell.ring();
-        }
-    }
-
-    fn note_watchers(&mut self) {
-        self.is_watched = self.period.is_none() || self.has_sleepers();
+        self.are_sleepers_roused = true;
+        self.note_watchers();
+        self.sleepers_bell.ring();
     }
 
     /// For the thread, given how many times the rank has polled.
     pub fn visit(&mut self, polls: u64) -> Duty {
         let has_polled = std::mem::replace(&mut self.polls_seen, polls) != polls;
-        let has_new_work = std::mem::take(&mut self.has_new_work);
-        let (duty, period) = if self.sleepers > 0 {
-            (Duty::Park, None)
-        } else if has_polled || self.yielders > 0 {
-            let period = self.period.filter(|_| !has_new_work).map_or(QUICKEST, |it| (it * 2).min(SLOWEST));
-            (Duty::ComeBack(period), Some(period))
-        } else {
-            (Duty::Work, None)
+        let duty = match () {
+            () if self.sleepers > 0 => Duty::Park,
+            () if has_polled || self.yielders > 0 => Duty::ComeBack,
+            () => Duty::Work,
         };
-        self.period = period;
+        self.is_thread_on_timer = duty == Duty::ComeBack;
         self.note_watchers();
         duty
     }

@@ -76,26 +76,17 @@ impl<H: Host + Send> Runtime<H> {
         }
     }
 
-    /// The same, for an operation that should go on within a millisecond if the program computes.
-    #[inline(always)]
-    pub fn hurry_background(&mut self) {
-        self.note_call();
-        if !self.handover.is_hurrying() {
-            self.handover.hurry(self.engine.polls());
-        }
-    }
-
     /// Keeps the thread out until as many calls have said otherwise.
     pub fn pause_background(&mut self, is_paused: bool) {
         let pauses = &mut self.sharing.pauses;
         *pauses = if is_paused { *pauses + 1 } else { *pauses - 1 };
-        self.decide_merging();
+        self.tell_engine();
         self.handover.recall_thread(self.engine.polls());
     }
 
-    fn decide_merging(&mut self) {
+    fn tell_engine(&mut self) {
         let Sharing { thread, wants_merging, pauses, .. } = &self.sharing;
-        self.engine.set_merging(*wants_merging && thread.is_some() && *pauses == 0);
+        self.engine.set_background(thread.is_some() && *pauses == 0, *wants_merging);
     }
 
     /// Gives up the core, after a round that has said to. `outside` runs the rest with the host's own lock let go.
@@ -179,12 +170,12 @@ impl<H: Host + Send> Runtime<H> {
                 format!("cannot start a thread, so messages move only inside MPI calls and no sends are merged: {error}")
             }),
         }
-        self.decide_merging();
+        self.tell_engine();
     }
 
     fn visit(&mut self, may_block: &dyn Fn()) -> Visit {
         match self.handover.visit(self.engine.polls()) {
-            Duty::ComeBack(period) => return Visit::ComeBack(period),
+            Duty::ComeBack => return Visit::Attended,
             Duty::Work if self.sharing.pauses == 0 => {}
             Duty::Work | Duty::Park => return Visit::Park,
         }
@@ -195,11 +186,11 @@ impl<H: Host + Send> Runtime<H> {
             self.mind_budget(true);
         }
         match self.engine.work_in_background() {
-            Shift::Busy => {
+            Shift::Busy { has_sent } => {
                 self.waiting.end_wait();
-                Visit::Worked
+                if has_sent { Visit::Helped } else { Visit::Worked }
             }
-            Shift::Blocked if self.engine.has_backlog() => Visit::ComeBack(LIGHT_SLEEP),
+            Shift::Blocked if self.engine.has_backlog() => Visit::Busy,
             Shift::Blocked => Visit::Park,
             Shift::Idle => self.prepare_to_sleep(LONGEST_WATCH).map_or(Visit::Worked, Visit::Watch),
         }

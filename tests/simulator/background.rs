@@ -14,7 +14,7 @@ impl World {
         self.ranks[rank].host().is_computing = false;
         self.observe_parsed(rank);
         self.tally.note(match shift {
-            Shift::Busy => "busy background round",
+            Shift::Busy { .. } => "busy background round",
             Shift::Idle => "idle background round",
             Shift::Blocked => "background round beside a packet handler",
         });

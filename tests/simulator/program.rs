@@ -93,7 +93,7 @@ impl Program {
             Settings { requests: plan.requests, unexpected_limit: plan.unexpected_limit, ..DEFAULTS.clone() };
         let group = if plan.is_one_job { "" } else { "a job of its own" };
         let mut engine = Engine::new(adapter, program, &settings, group, IGNORED_TAG_BIT);
-        engine.set_merging(plan.merges);
+        engine.set_background(rng.u8(..4) > 0, plan.merges);
         engine
     }
 

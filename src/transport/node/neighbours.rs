@@ -21,9 +21,6 @@ use crate::transport::tcp::poller::{Poller, WatchedSocket};
 use crate::transport::tcp::socket::{describe_loss, read_up_to};
 use crate::transport::traits::{Caller, PeerId, Signals};
 
-/// How many milliseconds a release waits for a push. Only a neighbour that has been stopped takes so long.
-const PUSH_PATIENCE: u32 = 2000;
-
 /// How a call has ended.
 pub enum Outcome {
     Open,
@@ -151,11 +148,16 @@ impl Neighbours {
 
     pub fn release(&mut self, peer: PeerId) {
         self.calls.remove(&peer).map(Call::hang_up);
-        for _ in 0..PUSH_PATIENCE {
+        for milliseconds in 0u64.. {
             // The buffers that a dead neighbour holds come back only if its death is known.
             self.read_socket(peer, &mut Signals::new());
             if self.mailboxes.refuse_pushes(peer) {
                 break;
+            }
+            if milliseconds == 2000 {
+                log::warn!(
+                    "waiting for a neighbour that was stopped while it wrote into a buffer: continue it, or kill it"
+                );
             }
             std::thread::sleep(Duration::from_millis(1));
         }

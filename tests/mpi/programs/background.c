@@ -2,6 +2,9 @@
 #include "process.h"
 #include "signals.h"
 
+/* As with a large threadprivate array. It must not use up the stack of ferry's thread. */
+_Thread_local char private_array[2 * MiB];
+
 static size_t large_size(void)
 {
     return (arguments[0] ? atoi(arguments[0]) : 16) * MiB;
