@@ -3,6 +3,8 @@
 #[path = "../fuzz/src/settings.rs"]
 mod any_input;
 
+use std::time::Duration;
+
 use ferry::config::{
     BadValue, Config, DeviceFilter, Kind, Origin, PREFIX, SPECS, Settings, TransportChoice, Value,
 };
@@ -49,6 +51,20 @@ fn flags_are_read_in_every_spelling() {
     for text in as_typed("auto") {
         assert_eq!(settings(&[("_SINGLE_COPY", &text)]).single_copy, None, "{text:?}");
         assert!(config(&[("_MERGE", &text)]).settings().is_err(), "{text:?}");
+    }
+}
+
+#[test]
+fn times_are_read_in_every_spelling() {
+    let spellings = ["500us", "500 us", "500µs", "500μs", "500usec", "0.5ms", "500000ns"];
+    for text in spellings.into_iter().flat_map(as_typed) {
+        assert_eq!(settings(&[("_SPIN", &text)]).spin, Some(Duration::from_micros(500)), "{text:?}");
+    }
+    assert_eq!(settings(&[("_SPIN", "0")]).spin, Some(Duration::ZERO));
+    assert_eq!(settings(&[("_SPIN", "Auto")]).spin, None);
+    for text in ["50", "-5us", "us", "1,5ms", "on"] {
+        let error = config(&[("_SPIN", text)]).settings().unwrap_err();
+        assert!(error.to_string().contains("a time with its unit, as in 50us"), "{error}");
     }
 }
 

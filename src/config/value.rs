@@ -138,7 +138,7 @@ fn quantity(text: &str) -> Option<u64> {
 
 /// Keyboards have two signs for a millionth.
 fn time(text: &str) -> Option<Duration> {
-    humantime::parse_duration(&text.replace(['µ', 'μ'], "u")).ok()
+    humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok()
 }
 
 /// env_logger takes any unknown word for a module's name, so a misspelt level would silence every message.

@@ -76,7 +76,8 @@ impl World {
                 self.cancel_answered(rank, request, is_cancelled)
             }
             Event::Packet { endpoint: Endpoint(from), bytes } => {
-                self.take_packet(rank, from, &self.ranks[rank].inbox()[bytes].to_vec());
+                let bytes = self.ranks[rank].inbox()[bytes].to_vec();
+                self.take_packet(rank, from, &bytes);
                 self.tally.note("packet");
             }
             Event::ParkedPacket { endpoint: Endpoint(from), bytes } => {
