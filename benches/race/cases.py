@@ -183,7 +183,7 @@ def named_sets(transport: str) -> dict[str, Programme]:
             f"{queues(1_000)} put:8 allreduce:8 idle:2 "
             "shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
             "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8 "
-            "overlap-both:1m answer:10",
+            "overlap-send:1m overlap-recv:1m overlap-both:1m answer:2 answer-tail:2",
         ),
     }
 

@@ -3,6 +3,7 @@
 pub mod background;
 mod bell;
 pub mod counters;
+mod crew;
 mod crowding;
 pub mod handover;
 mod lock;

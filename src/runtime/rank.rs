@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::bell::EventBell;
 use super::counters;
+use super::crew::Crew;
 use super::handover::Handover;
 use super::lock::{Halt, Lock};
-use super::sharing::Sharing;
 use super::waiting::{Round, Wait, Waiting};
 use crate::card::Card;
 use crate::config::{Config, Dialect, Settings, named};
@@ -39,7 +39,9 @@ pub struct Runtime<H: 'static> {
     pub(super) engine: Engine<Network, H>,
     pub(super) handover: Handover<EventBell>,
     pub(super) waiting: Waiting,
-    pub(super) sharing: Sharing<H>,
+    pub(super) crew: Crew,
+    /// The lock that this lives in.
+    pub(super) home: &'static Lock<Self>,
     pub(super) sleeps: u64,
     budget_minded_at: Duration,
     packet: Box<[u8]>,
@@ -82,13 +84,13 @@ impl<H: Host + Send> Runtime<H> {
         })?;
         log::info!("{}", network.describe());
         let card = network.card().clone();
-        let sharing =
-            Sharing::new(home, &settings).map_err(|error| format!("cannot create an eventfd: {error}"))?;
+        let crew = Crew::new(&settings).map_err(|error| format!("cannot create an eventfd: {error}"))?;
         let is_installed = home.install(Self {
             engine: Engine::new(network, host, &settings, &group, ignored_tag_bits),
-            handover: sharing.handover(),
+            handover: crew.handover(),
             waiting: Waiting::new(&settings),
-            sharing,
+            crew,
+            home,
             sleeps: 0,
             budget_minded_at: Duration::ZERO,
             packet: Box::default(),
@@ -105,7 +107,7 @@ impl<H: Host + Send> Runtime<H> {
 
     /// For a runtime that has been taken out of its lock. It frees everything in reverse order of creation.
     pub fn stop(mut self) {
-        self.sharing.join();
+        self.crew.join();
         self.publish_counters();
         if self.prints_stats {
             report::print("stats", self.stats());

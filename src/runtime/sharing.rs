@@ -1,16 +1,14 @@
 //! Shares a runtime between the rank and its background thread, and lets either sleep with no lock held.
 
-use std::io;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::background::{self, Visit};
 use super::bell::EventBell;
 use super::counters;
-use super::handover::{Bell, Duty, Handover};
+use super::crew::Crew;
+use super::handover::{Bell, Duty};
 use super::lock::Lock;
 use super::rank::{BUDGET_INTERVAL, Runtime};
-use crate::config::Settings;
 use crate::engine::{Host, Shift};
 use crate::process::thread;
 use crate::transport::Repose;
@@ -20,36 +18,6 @@ use crate::transport::tcp::poller::Poller;
 const LIGHT_SLEEP: Duration = Duration::from_millis(4);
 /// The transport checks its connections' health about this often.
 const LONGEST_WATCH: Duration = Duration::from_millis(500);
-
-pub struct Sharing<H: 'static> {
-    /// The lock that the runtime lives in.
-    home: &'static Lock<Runtime<H>>,
-    thread: Option<JoinHandle<()>>,
-    thread_bell: EventBell,
-    sleepers_bell: EventBell,
-    wants_thread: bool,
-    wants_merging: bool,
-    /// How many reasons the host has to keep the thread out.
-    pauses: usize,
-}
-
-impl<H> Sharing<H> {
-    pub fn new(home: &'static Lock<Runtime<H>>, settings: &Settings) -> io::Result<Self> {
-        let (thread_bell, sleepers_bell) = (EventBell::new()?, EventBell::new()?);
-        let (wants_thread, wants_merging) = (settings.background, settings.merge);
-        Ok(Self { home, thread: None, thread_bell, sleepers_bell, wants_thread, wants_merging, pauses: 0 })
-    }
-
-    pub fn handover(&self) -> Handover<EventBell> {
-        Handover::new(self.thread_bell.clone(), self.sleepers_bell.clone())
-    }
-
-    /// Call it once the thread's next visit will find ferry stopped.
-    pub fn join(&mut self) {
-        self.thread_bell.ring();
-        self.thread.take().map(JoinHandle::join);
-    }
-}
 
 /// The rank's side.
 impl<H: Host + Send> Runtime<H> {
@@ -78,14 +46,14 @@ impl<H: Host + Send> Runtime<H> {
 
     /// Keeps the thread out until as many calls have said otherwise.
     pub fn pause_background(&mut self, is_paused: bool) {
-        let pauses = &mut self.sharing.pauses;
+        let pauses = &mut self.crew.pauses;
         *pauses = if is_paused { *pauses + 1 } else { *pauses - 1 };
         self.tell_engine();
         self.handover.recall_thread(self.engine.polls());
     }
 
     fn tell_engine(&mut self) {
-        let Sharing { thread, wants_merging, pauses, .. } = &self.sharing;
+        let Crew { thread, wants_merging, pauses, .. } = &self.crew;
         self.engine.set_background(thread.is_some() && *pauses == 0, *wants_merging);
     }
 
@@ -119,7 +87,7 @@ impl<H: Host + Send> Runtime<H> {
                 self.sleeps += 1;
                 self.publish_counters();
                 return Rest::Sleep(
-                    self.sharing.sleepers_bell.clone(),
+                    self.crew.sleepers_bell.clone(),
                     self.engine.transport().poller().clone(),
                     timeout,
                 );
@@ -150,10 +118,10 @@ enum Rest {
 /// The thread's side.
 impl<H: Host + Send> Runtime<H> {
     pub(super) fn start_background(&mut self) {
-        if !std::mem::take(&mut self.sharing.wants_thread) {
+        if !std::mem::take(&mut self.crew.wants_thread) {
             return;
         }
-        let (home, bell) = (self.sharing.home, self.sharing.thread_bell.clone());
+        let (home, bell) = (self.home, self.crew.thread_bell.clone());
         let network = self.engine.transport().poller().clone();
         let visit = move || home.visit(Self::visit).map_or(Visit::Stopped, |it| it.unwrap_or(Visit::Busy));
         let wait = move |watches: bool, timeout| {
@@ -165,7 +133,7 @@ impl<H: Host + Send> Runtime<H> {
             background::run(visit, wait);
         });
         match started {
-            Ok(thread) => self.sharing.thread = Some(thread),
+            Ok(thread) => self.crew.thread = Some(thread),
             Err(error) => self.notices().once("thread", || {
                 format!("cannot start a thread, so messages move only inside MPI calls and no sends are merged: {error}")
             }),
@@ -176,7 +144,7 @@ impl<H: Host + Send> Runtime<H> {
     fn visit(&mut self, may_block: &dyn Fn()) -> Visit {
         match self.handover.visit(self.engine.polls()) {
             Duty::ComeBack => return Visit::Attended,
-            Duty::Work if self.sharing.pauses == 0 => {}
+            Duty::Work if self.crew.pauses == 0 => {}
             Duty::Work | Duty::Park => return Visit::Park,
         }
         // Readers take the counters as they are now, instead of waiting.
