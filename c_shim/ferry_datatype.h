@@ -25,14 +25,23 @@ static MPIR_Segment *take_segment(const void *buffer, MPI_Aint count, MPI_Dataty
     return segment;
 }
 
-static void describe(const MPIR_Request * request, ferry_cursor_t * cursor)
+static void describe(const MPIR_Request * request, ferry_cursor_t * cursor, bool is_listed)
 {
-    cursor->vector = plain_vector(request->dev.datatype);
+    cursor->vector = is_listed ? NULL : plain_vector(request->dev.datatype);
     if (cursor->vector)
         return;
     cursor->segment = take_segment(request->dev.user_buf, request->dev.user_count, request->dev.datatype);
     if (!cursor->segment)
         MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory to describe a datatype");
+}
+
+/* Lists the blocks from the cursor up to the end, as many as there is room for, and moves the cursor past them. */
+static int list_blocks(MPIR_Request * request, MPI_Aint end, struct iovec *blocks, int room)
+{
+    ferry_cursor_t *cursor = &our_request(request)->cursor;
+    MPIR_Segment_to_iov(cursor->segment, cursor->offset, &end, blocks, &room);
+    cursor->offset = end;
+    return room;
 }
 
 static void free_cursor(ferry_cursor_t * cursor)
@@ -77,9 +86,19 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 #endif
 
 /* Other engines allocate as they go, so only MPICH's threads may use them. */
-static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cursor_t * cursor ATTRIBUTE((unused)))
+static void describe(const MPIR_Request * request ATTRIBUTE((unused)), ferry_cursor_t * cursor ATTRIBUTE((unused)),
+                     bool is_listed ATTRIBUTE((unused)))
 {
     ferry_pause_background(true);
+}
+
+static int list_blocks(MPIR_Request * request, MPI_Aint end, struct iovec *blocks, int room)
+{
+    MPI_Aint *offset = &our_request(request)->cursor.offset, count = 0, listed = 0;
+    MPIR_Typerep_to_iov(request->dev.user_buf, request->dev.user_count, request->dev.datatype, *offset, blocks, room,
+                        end - *offset, &count, &listed);
+    *offset += listed;
+    return count;
 }
 
 static void free_cursor(ferry_cursor_t * cursor ATTRIBUTE((unused)))
@@ -109,11 +128,17 @@ static MPI_Aint unpack_up_to(MPIR_Request * request, MPI_Aint end, const void *f
 
 #endif
 
-static FerryBuffer scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
+/* The cursor is for listing blocks, or else for copying them. */
+static void open_cursor(MPIR_Request * request, MPI_Aint offset, MPI_Aint end, bool is_listed)
 {
     our_request(request)->is_scattered = true;
     our_request(request)->cursor = (ferry_cursor_t) {.offset = offset,.end = end };
-    describe(request, &our_request(request)->cursor);
+    describe(request, &our_request(request)->cursor, is_listed);
+}
+
+static FerryBuffer scatter(MPIR_Request * request, MPI_Aint offset, MPI_Aint end)
+{
+    open_cursor(request, offset, end, false);
     return (FerryBuffer) { NULL, end - offset };
 }
 

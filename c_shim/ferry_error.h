@@ -19,6 +19,11 @@ static int mpi_error(int errclass, const char *format, ...)
                                 "**ferry", "**ferry %s", text);
 }
 
+static int either(int earlier, int later)
+{
+    return earlier ? earlier : later;
+}
+
 static int stop_error(void)
 {
     return mpi_error(MPI_ERR_INTERN, "%s", ferry_error());

@@ -7,6 +7,7 @@
 #include "ferry_direct.h"
 #include "ferry_mpit.h"
 #include "ferry_progress.h"
+#include "ferry_rma_epoch.h"
 #include "ferry_steps.h"
 
 static const char *own_card;
@@ -140,8 +141,8 @@ static int ranks_on_host(void)
 static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
-        .host = {.pack = pack,.unpack = unpack,.depends_on = receive_depends_on,.identify = identify_caller,
-                 .bind = bind_peer},
+        .host = {.pack = pack,.unpack = unpack,.locate = list_target,.reduce = reduce_packed,.guard = guard_window,
+                 .depends_on = receive_depends_on,.identify = identify_caller,.bind = bind_peer},
         .group = group->id,
         .rank = rank,
         .world_size = group->size,

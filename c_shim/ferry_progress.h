@@ -5,6 +5,7 @@
 #include "ferry_loss.h"
 #include "ferry_packet.h"
 #include "ferry_recv.h"
+#include "ferry_rma_operation.h"
 #include "ferry_send.h"
 
 /* How many rounds of progress may go to reading a dead peer's last messages. */
@@ -44,6 +45,11 @@ static inline int handle(FerryEventKind kind, const FerryEvent * event)
             return handle_packet(event->subject, event->data, event->status.size);
         case FERRY_EVENT_KIND_PACKET_SENT:
             return packet_ended(event->subject, event->flag);
+        case FERRY_EVENT_KIND_OPERATED:
+            return operation_ended(event->subject, event->status.tag);
+        case FERRY_EVENT_KIND_WINDOW_NEWS:
+            MPIDI_CH3_Progress_signal_completion();
+            return MPI_SUCCESS;
         case FERRY_EVENT_KIND_RECEIVE_FAILED:
             return receive_failed(event->subject, event->status.source);
         case FERRY_EVENT_KIND_REVOKED:

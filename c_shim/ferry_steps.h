@@ -179,18 +179,6 @@ void ferry_schedule_step_done(MPIR_Request * whole, MPIR_Request * step)
 /* Later releases leave an algorithm at its first error, so a barrier cannot spread one. */
 #if MPICH_NUMVERSION < 40300000
 
-/* The last argument of a collective that follows an error, or none. */
-#if MPICH_NUMVERSION < 40200000
-#define AFTER(error) (&(MPIR_Errflag_t) { FERRY_ERROR_FLAG(error) })
-#else
-#define AFTER(error) FERRY_ERROR_FLAG(error)
-#endif
-
-static int either(int earlier, int later)
-{
-    return earlier ? earlier : later;
-}
-
 /* A link that fails in a barrier's last round fails only its two ends. The second barrier tells the rest. */
 int ferry_roll_call(MPIR_Comm * comm, int error)
 {

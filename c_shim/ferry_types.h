@@ -2,9 +2,11 @@
 
 #pragma once
 
+#define FERRY_IS_SHIM
 #include "mpid_nem_impl.h"
 
 #include "ferry.h"
+#include "ferry_collective.h"
 
 #if defined(MPICH_IS_THREADED) && MPICH_THREAD_GRANULARITY != MPICH_THREAD_GRANULARITY__GLOBAL
 #error "ferry needs MPICH's global lock: configure with --enable-thread-cs=global"
@@ -13,6 +15,13 @@
 /* For the functions that the patches to MPICH's core call. */
 #define FERRY_HOOK __attribute__((visibility("hidden")))
 #define FERRY_INLINE static inline __attribute__((always_inline))
+
+/* The last argument of a collective that follows an error, or none. */
+#if MPICH_NUMVERSION < 40200000
+#define AFTER(error) (&(MPIR_Errflag_t) { FERRY_ERROR_FLAG(error) })
+#else
+#define AFTER(error) FERRY_ERROR_FLAG(error)
+#endif
 
 /* Ferry's part of a VC. */
 typedef struct {
@@ -52,7 +61,7 @@ typedef struct {
 typedef struct {
     bool is_scattered;
     uint32_t id;                /* of a send */
-    MPIR_Request *next;         /* among the held requests, or a peer's fetches */
+    MPIR_Request *next;         /* among the held requests, a peer's fetches, or an operation's cursors */
     MPIDI_VC_t *packet_vc;
     ferry_cursor_t cursor;
     union {

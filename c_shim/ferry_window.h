@@ -1,4 +1,4 @@
-/* What a lost peer does to CH3's one-sided operations, which would wait for its packets for ever.
+/* What a lost peer does to the windows that are left to CH3, which would wait for its packets for ever.
  *
  * Only calls on a window that holds the peer can fail, and only when healthy targets have done with their buffers. */
 

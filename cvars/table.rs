@@ -35,6 +35,8 @@ settings! {
     background: bool = "BACKGROUND", "on", Flag, [];
     /// How long a blocked rank polls before it sleeps until there is news. `auto` polls for as long as its core is free.
     spin: Option<std::time::Duration> = "SPIN", "auto", TimeOrAuto, [];
+    /// Take over MPICH's one-sided windows, so that a target need not call MPI. Off leaves them to CH3.
+    windows: bool = "WINDOWS", "on", Flag, [];
     /// Let a burst of small sends share packets. A lone send always leaves at once.
     merge: bool = "MERGE", "on", Flag, [];
     /// Let a waiting rank give up its core when another process wants it.

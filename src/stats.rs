@@ -47,7 +47,7 @@ stats! {
     rdma_bytes: COUNTER,
     /// Bytes of those messages sent through the connection's stream instead.
     streamed_bytes: COUNTER,
-    /// CH3 packets sent: one-sided operations, and connection management.
+    /// CH3 packets sent: connection management, and one-sided operations on CH3's windows.
     packets: COUNTER,
     /// Bytes in those packets.
     packet_bytes: COUNTER,
@@ -109,6 +109,10 @@ stats! {
     background_rounds: COUNTER,
     /// Times that this rank slept while it waited.
     sleeps: COUNTER,
+    /// One-sided operations that this rank has started on ferry's windows.
+    window_operations: COUNTER,
+    /// Bytes of those that went by RDMA, or with one copy into or out of a neighbour's own memory.
+    window_direct_bytes: COUNTER,
 }
 
 impl Stats {

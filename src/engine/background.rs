@@ -61,6 +61,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     /// Does a chore now, or else parks it.
     pub(super) fn attend(&mut self, peer: PeerId, chore: Chore) {
+        // Others may be waiting for its locks.
+        if self.shared.is_in_background && matches!(chore, Chore::Lost(_)) {
+            let (windows, mut tools) = self.windows();
+            windows.evict(&mut tools, peer);
+        }
         let event = if self.shared.is_in_background {
             Some(Event::Parked(peer, chore))
         } else {

@@ -117,6 +117,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.inbound.close(&mut self.shared, peer);
         self.receives.transfers_mut().fail(&mut self.shared, &mut self.outbox, peer);
         self.receives.budget_mut().fail(&mut self.shared, &mut self.outbox, peer);
+        let (windows, mut tools) = self.windows();
+        windows.fail(&mut tools, peer);
     }
 
     /// The host will not name this peer again, and wants no more events about its endpoint.

@@ -12,7 +12,8 @@ use super::outgoing::Outgoing;
 use super::own;
 use super::peers::Peers;
 use super::receives::Receives;
-use super::shared::Shared;
+use super::shared::{Shared, Spares};
+use super::window::{Tools, Windows};
 use crate::config::Settings;
 use crate::memory::SendBuffer;
 use crate::stats::Stats;
@@ -24,6 +25,7 @@ pub struct Engine<T, H> {
     pub(super) outbox: Outbox,
     pub(super) receives: Receives,
     pub(super) inbound: Inbound,
+    pub(super) windows: Windows,
     /// This process's own.
     pub(super) group: String,
 }
@@ -44,11 +46,13 @@ impl<T: Transport, H: Host> Engine<T, H> {
                 has_background,
                 is_in_background,
                 parked_bytes,
+                spares: Spares::default(),
             },
             peers: Peers::default(),
             outbox: Outbox::default(),
             receives: Receives::new(ignored_tag_bits, settings),
             inbound: Inbound::default(),
+            windows: Windows::default(),
             group: group.into(),
         };
         assert_eq!(engine.add_peer(None, None), PeerId::OWN);
@@ -124,8 +128,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
     /// Reads from a peer, or else goes on with what is in the inbox.
     #[inline(never)]
     fn take_input(&mut self, readable: Option<PeerId>) {
-        let Self { shared, peers, outbox, receives, inbound, .. } = self;
-        let consumers = &mut Consumers { shared, outbox, receives, peers };
+        let Self { shared, peers, outbox, receives, inbound, windows, .. } = self;
+        let consumers = &mut Consumers { shared, outbox, receives, peers, windows };
         if let Some(peer) = readable {
             inbound.read(consumers, peer);
         }
@@ -142,6 +146,9 @@ impl<T: Transport, H: Host> Engine<T, H> {
             Signal::Call(call, caller) if shared.is_in_background => self.answer_alone(call, &caller),
             Signal::Call(call, caller) => self.answer(call, &caller),
             Signal::Lost(peer, cause) => self.attend(peer, Chore::Lost(cause)),
+            Signal::Reached { peer, window } => {
+                self.windows.reached(&mut Tools { shared, outbox }, peer, window)
+            }
             Signal::Written { peer, id } => outbox.piece_moved(shared, peer, id),
             Signal::Landed { peer, transfer } => {
                 if let Err(bad) = receives.transfers_mut().landed(shared, outbox, peer, transfer) {
@@ -212,6 +219,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
     #[inline]
     pub fn transport(&mut self) -> &mut T {
         &mut self.shared.transport
+    }
+
+    pub fn windows(&mut self) -> (&mut Windows, Tools<'_, T, H>) {
+        (&mut self.windows, Tools { shared: &mut self.shared, outbox: &mut self.outbox })
     }
 
     pub fn host(&mut self) -> &mut H {
@@ -306,8 +317,8 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     #[inline(always)]
     fn consumers(&mut self) -> Consumers<'_, T, H> {
-        let Self { shared, peers, outbox, receives, .. } = self;
-        Consumers { shared, outbox, receives, peers }
+        let Self { shared, peers, outbox, receives, windows, .. } = self;
+        Consumers { shared, outbox, receives, peers, windows }
     }
 }
 

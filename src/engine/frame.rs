@@ -5,7 +5,7 @@
 //! | most  | kind | flags | context | id   | source | tag    | size    |
 //! | grant | kind | flags | transfer | id   | length | key    | address |
 //!
-//! A ticket takes the place of the source and the tag.
+//! A ticket, or a window frame's word, takes the place of the source and the tag.
 
 use super::host::Envelope;
 pub use crate::transport::HEADER_LEN;
@@ -80,8 +80,108 @@ pub enum Frame {
         id: u32,
         is_cancelled: bool,
     },
+    Window(WindowFrame),
     /// Means nothing, and moves what follows.
     Padding,
+}
+
+/// About a window, which has the same number in all of its members. A payload of `size` bytes follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowFrame {
+    pub window: u16,
+    pub verb: Verb,
+    /// The bytes that a get wants, or the runs that a piece has.
+    pub count: u32,
+    /// For a request: it is refused if the one before it was. For an answer: something has been refused since the last.
+    pub flag: bool,
+    /// The offset of a put or a get, or the host's recipe for a reduction.
+    pub word: u64,
+    pub size: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// Each of these four, and every fetch, gets one answer, in order.
+    LockShared,
+    LockExclusive,
+    Unlock,
+    Flush,
+    Answer,
+    Post,
+    Complete,
+    Put,
+    Get,
+    /// Its payload is any operand, and then the runs of bytes that it is for.
+    Piece(Action),
+}
+
+/// What an operation does to the target's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Put,
+    Get,
+    /// Only finds out whether they are in the window.
+    Check,
+    /// The rest are atomic.
+    Replace,
+    Reduce,
+    Fetch,
+    FetchAndReplace,
+    FetchAndReduce,
+    /// Its operand is the new value and then the expected one.
+    Swap,
+}
+
+impl Action {
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Get | Self::Fetch | Self::FetchAndReplace | Self::FetchAndReduce | Self::Swap)
+    }
+
+    /// How many bytes of operand it has for each of the target's.
+    pub fn operands(self) -> usize {
+        match self {
+            Self::Get | Self::Check | Self::Fetch => 0,
+            Self::Swap => 2,
+            _ => 1,
+        }
+    }
+}
+
+impl Verb {
+    /// In the order of their codes.
+    pub const ALL: [Self; 18] = {
+        use {Action as A, Verb::*};
+        [
+            LockShared,
+            LockExclusive,
+            Unlock,
+            Flush,
+            Answer,
+            Post,
+            Complete,
+            Put,
+            Get,
+            Piece(A::Put),
+            Piece(A::Get),
+            Piece(A::Check),
+            Piece(A::Replace),
+            Piece(A::Reduce),
+            Piece(A::Fetch),
+            Piece(A::FetchAndReplace),
+            Piece(A::FetchAndReduce),
+            Piece(A::Swap),
+        ]
+    };
+
+    fn code(self) -> u8 {
+        Self::ALL.iter().position(|&it| it == self).expect("all are listed") as u8
+    }
+}
+
+impl WindowFrame {
+    pub fn new(window: u16, verb: Verb) -> Self {
+        Self { window, verb, count: 0, flag: false, word: 0, size: 0 }
+    }
 }
 
 /// Something from the wire that no correct peer sends.
@@ -103,6 +203,7 @@ const PUSHED: u8 = 11;
 const THROTTLE: u8 = 12;
 const RECALL: u8 = 13;
 const RECALLED: u8 = 14;
+const WINDOW: u8 = 15;
 
 #[inline(always)]
 fn words(header: &[u8; HEADER_LEN]) -> [u64; 3] {
@@ -134,6 +235,9 @@ impl Frame {
                 [first(CANCEL_ANSWER, is_cancelled.into(), 0, id), 0, 0]
             }
             Self::Address(address) => [first(ADDRESS, 0, 0, 0), 0, address],
+            Self::Window(WindowFrame { window, verb, count, flag, word, size }) => {
+                [first(WINDOW, verb.code() << 1 | u8::from(flag), window, count), word, size as u64]
+            }
             Self::Padding => [first(PADDING, 0, 0, 0), 0, 0],
             Self::Data { transfer, size } => [first(DATA, 0, transfer, 0), 0, size as u64],
             Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
@@ -190,6 +294,17 @@ impl Frame {
             (CANCEL, 0) => Self::Cancel { envelope: envelope()?, id },
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
+            (WINDOW, _) if usize::from(flags >> 1) < Verb::ALL.len() => {
+                let verb = Verb::ALL[usize::from(flags >> 1)];
+                Self::Window(WindowFrame {
+                    window: short,
+                    verb,
+                    count: id,
+                    flag,
+                    word: second,
+                    size: size(MAX_EAGER)?,
+                })
+            }
             (PADDING, 0) => Self::Padding,
             (ADDRESS, 0) => Self::Address(third),
             (DATA, 0) => Self::Data { transfer: short, size: size(any)? },

@@ -30,6 +30,22 @@ pub struct Status {
     pub size: usize,
 }
 
+/// Bytes of a window.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    pub offset: u64,
+    pub len: usize,
+}
+
+/// Why something on a window has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Some bytes were not in the target's window.
+    Range,
+    Lost,
+}
+
 pub enum Identity {
     /// Its process group has not been introduced yet.
     Unknown,
@@ -38,13 +54,23 @@ pub enum Identity {
     Known(Endpoint, Option<PeerId>),
 }
 
-/// What the engine asks of the MPI library. None of these may call the engine. Only the first two are called in the
+/// What the engine asks of the MPI library. None of these may call the engine. The first five are also called in the
 /// background.
 pub trait Host {
     /// Fills `into` with the next bytes of a scattered send.
     fn pack(&mut self, request: Request, into: &mut [u8]);
     /// Stores the next bytes of a scattered receive.
     fn unpack(&mut self, request: Request, from: &[u8]);
+    /// Lists the next blocks of a scattered target, up to `most` bytes, and returns how many it has listed.
+    fn locate(&mut self, _request: Request, _most: usize, _blocks: &mut [Block]) -> usize {
+        unreachable!("this host has no windows")
+    }
+    /// Combines packed elements with those in `into`, as an operation's recipe says.
+    fn reduce(&mut self, _recipe: u64, _from: &[u8], _into: &mut [u8]) {
+        unreachable!("this host has no windows")
+    }
+    /// Takes, or lets go, what keeps accumulates apart in all the processes that map a window.
+    fn guard(&mut self, _window: u16, _is_held: bool) {}
     /// Whether a posted receive should fail now that this process has.
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool;
     fn identify(&mut self, caller: &Caller) -> Identity;
@@ -75,6 +101,13 @@ pub enum Event {
     Revoked {
         request: Request,
     },
+    /// An operation on a window has finished with its buffers.
+    Operated {
+        request: Request,
+        fault: Option<Fault>,
+    },
+    /// A wait on a window may be over.
+    WindowNews,
     /// Comes besides the send's own event.
     CancelAnswered {
         request: Request,

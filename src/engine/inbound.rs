@@ -2,16 +2,17 @@
 
 use std::num::NonZeroU64;
 
-use super::frame::{BadFrame, Frame, HEADER_LEN};
+use super::frame::{BadFrame, Frame, HEADER_LEN, WindowFrame};
 use super::host::{Chore, Envelope, Event, Host, Status};
 use super::matching::{Body, Message, Offer, Receive, try_allocate};
 use super::outbox::Outbox;
 use super::peers::Peers;
 use super::receives::{NoMemory, Receives};
 use super::shared::Shared;
+use super::window::{Arrival, Tools, Windows};
 use crate::memory::copy_small;
 use crate::per_peer::PerPeer;
-use crate::transport::{Look, PeerId, Transport};
+use crate::transport::{Look, MAX_APPEND, PeerId, Transport};
 
 /// The parts of the engine that frames are handed to.
 pub struct Consumers<'a, T, H> {
@@ -19,6 +20,7 @@ pub struct Consumers<'a, T, H> {
     pub outbox: &'a mut Outbox,
     pub receives: &'a mut Receives,
     pub peers: &'a Peers,
+    pub windows: &'a mut Windows,
 }
 
 /// Why a peer's next frame could not be taken directly.
@@ -54,6 +56,7 @@ enum Sink {
         bytes: Box<[u8]>,
     },
     Transfer(u16),
+    Window(WindowFrame, Arrival),
     Packet,
 }
 
@@ -120,7 +123,7 @@ impl Inbound {
             match &mut parser.payload {
                 None if offset == end => break,
                 None => parser.take_header(to, peer, &mut offset)?,
-                Some(Payload { left: 0, .. }) => parser.finish_payload(to, peer),
+                Some(Payload { left: 0, .. }) => parser.finish_payload(to, peer)?,
                 Some(_) if offset == end => break,
                 Some(payload) => {
                     let bytes = offset..end.min(offset + payload.left);
@@ -373,13 +376,22 @@ impl Parser {
                 let is_cancelled = to.receives.withdraw(to.shared, to.outbox, peer, envelope, id);
                 to.outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled });
             }
+            Frame::Window(frame) => {
+                let arrival =
+                    to.windows.begin(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame)?;
+                self.payload = Some(Payload { left: frame.size, sink: Sink::Window(frame, arrival) });
+            }
             Frame::Padding => {}
         }
         Ok(offset)
     }
 
     #[inline(never)]
-    fn finish_payload<T: Transport, H: Host>(&mut self, to: &mut Consumers<'_, T, H>, peer: PeerId) {
+    fn finish_payload<T: Transport, H: Host>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+    ) -> Result<(), BadFrame> {
         match self.payload.take().expect("there is a payload").sink {
             Sink::Matched { receive, status, answer } => finish_eager(to, peer, &receive, status, answer),
             Sink::Unmatched { envelope, id, is_sync, bytes } => {
@@ -391,8 +403,18 @@ impl Parser {
                 to.receives.budget_mut().arrived(to.shared, to.outbox, ticket, bytes)
             }
             Sink::Transfer(index) => to.receives.transfers_mut().advance(to.shared, to.outbox, index),
-            Sink::Packet => {}
+            Sink::Window(_, Arrival::Place(_)) | Sink::Packet => {}
+            Sink::Window(frame, arrival) => {
+                let payload = if let Arrival::Gather(bytes) = arrival { bytes } else { Vec::new() };
+                to.windows.arrived(
+                    &mut Tools { shared: to.shared, outbox: to.outbox },
+                    peer,
+                    frame,
+                    payload,
+                )?;
+            }
         }
+        Ok(())
     }
 }
 
@@ -422,7 +444,10 @@ impl Payload {
             buffer.split_off_front(len).len()
         };
         let len = match &mut self.sink {
-            Sink::Matched { receive, .. } => read_into(receive),
+            Sink::Matched { receive, .. } | Sink::Window(_, Arrival::Place(receive)) => read_into(receive),
+            Sink::Window(frame, Arrival::Fetch) => read_into(to.windows.fetch(frame.window, peer)),
+            // More pieces are likely to follow.
+            Sink::Window(_, Arrival::Gather(_)) => transport.read(peer, &mut [], 16 * MAX_APPEND),
             Sink::Transfer(index) => read_into(to.receives.transfers_mut().receive(*index)),
             Sink::Unmatched { bytes, .. } | Sink::Recalled { bytes, .. } => {
                 transport.read(peer, last(bytes, left), left)
@@ -443,7 +468,11 @@ impl Payload {
     ) {
         let (from, host) = (&to.shared.transport.inbox()[range], &mut to.shared.host);
         match &mut self.sink {
-            Sink::Matched { receive, .. } => receive.fill(host, from),
+            Sink::Matched { receive, .. } | Sink::Window(_, Arrival::Place(receive)) => {
+                receive.fill(host, from)
+            }
+            Sink::Window(frame, Arrival::Fetch) => to.windows.fetch(frame.window, peer).fill(host, from),
+            Sink::Window(_, Arrival::Gather(bytes)) => bytes.extend_from_slice(from),
             Sink::Transfer(index) => to.receives.transfers_mut().receive(*index).fill(host, from),
             Sink::Unmatched { bytes, .. } | Sink::Recalled { bytes, .. } => {
                 last(bytes, self.left)[..from.len()].copy_from_slice(from)

@@ -146,7 +146,7 @@ impl Lane {
                     let room = shared.transport.append(to, 1, data.len())?;
                     match data.split_off_front(room.len()).bytes() {
                         Some(bytes) => room.copy_from_slice(bytes),
-                        None => shared.host.pack(sequel.request().expect("see send_packet"), room),
+                        None => sequel.pack(&mut shared.host, room, data.len()),
                     }
                 }
             }

@@ -71,7 +71,7 @@ impl Receive {
 
     /// Stores the next bytes of the message, and drops those that do not fit.
     #[inline(always)]
-    pub(super) fn fill(&mut self, host: &mut impl Host, bytes: &[u8]) {
+    pub fn fill(&mut self, host: &mut impl Host, bytes: &[u8]) {
         let mut part = self.buffer.split_off_front(bytes.len());
         let bytes = &bytes[..part.len()];
         match part.bytes_mut() {

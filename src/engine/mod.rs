@@ -27,6 +27,7 @@ mod receives;
 mod shared;
 mod transfers;
 mod unanswered;
+pub mod window;
 
 pub use background::Shift;
 pub use burst::Urgency;

@@ -149,6 +149,31 @@ impl Outbox {
         self.add_to_backlog(to);
     }
 
+    /// Adds a frame in its turn, with a copy of a payload that fits an append. It leaves at the next pump.
+    pub fn send_copy<T: Transport, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        frame: Frame,
+        bytes: &[u8],
+    ) {
+        let len = HEADER_LEN + bytes.len();
+        let is_next =
+            !self.lanes[to].has_output() && !self.is_closed(to) && shared.transport.terms(to).is_some();
+        if is_next && let Some(room) = shared.transport.append(to, len, len) {
+            room[..HEADER_LEN].copy_from_slice(&frame.encode());
+            copy_small(&mut room[HEADER_LEN..], bytes);
+            return self.add_to_backlog(to);
+        }
+        let mut copy = shared.spares.take();
+        copy.extend_from_slice(bytes);
+        self.enqueue(shared, to, Outgoing::Owned(frame, copy));
+    }
+
+    pub fn merges(&self) -> bool {
+        self.merges
+    }
+
     pub fn reply(&mut self, to: PeerId, frame: Frame) {
         if !self.is_closed(to) {
             self.lanes[to].push_reply(&mut self.stores, frame);
@@ -243,7 +268,8 @@ impl Outbox {
         };
         while let Some(sequel) = self.lanes[to].append_frame(shared, &mut self.stores, to, terms) {
             match sequel {
-                Sequel::Nothing => {}
+                Sequel::Nothing | Sequel::Lent(_) => {}
+                Sequel::Owned(bytes) => shared.spares.give_back(bytes),
                 Sequel::Complete(request) => self.await_departure(shared, to, request),
                 Sequel::CompletePacket(request) => {
                     shared.events.push_back(Event::PacketSent { request, is_ok: true })

@@ -1,7 +1,7 @@
 //! What waits to be sent to a peer, and the frame that it becomes.
 
 use super::frame::Frame;
-use super::host::{Envelope, Event, Request};
+use super::host::{Envelope, Event, Host, Request};
 use crate::memory::SendBuffer;
 use crate::stats::Stats;
 use crate::transport::Terms;
@@ -28,6 +28,9 @@ pub enum Outgoing {
         request: Option<Request>,
     },
     Control(Frame),
+    /// The request is only for packing: an answer will say when the bytes are free.
+    Lent(Frame, SendBuffer, Request),
+    Owned(Frame, Vec<u8>),
     Piece(Piece),
     /// The payload of a held message.
     Recalled {
@@ -50,6 +53,9 @@ pub enum Sequel {
     Nothing,
     Complete(Request),
     CompletePacket(Request),
+    Lent(Request),
+    /// The payload comes from here.
+    Owned(Vec<u8>),
     AwaitAnswer {
         id: u32,
         request: Request,
@@ -68,8 +74,10 @@ impl Outgoing {
                 return (Frame::Address(address.unwrap_or(0) as u64), address.is_some().into());
             }
             Self::Message { data, .. } | Self::Packet { data, .. } => data.len(),
-            Self::Piece(Piece { data, .. }) | Self::Recalled { data, .. } => data.len(),
-            Self::Control(_) => 0,
+            Self::Piece(Piece { data, .. }) | Self::Recalled { data, .. } | Self::Lent(_, data, _) => {
+                data.len()
+            }
+            Self::Control(_) | Self::Owned(..) => 0,
         };
         let is_padded = payload_len >= MIN_PADDED_PAYLOAD && !terms.is_shared_memory;
         (Frame::Padding, if is_padded { PADDING_FRAMES } else { 0 })
@@ -85,6 +93,8 @@ impl Outgoing {
         let nothing = || SendBuffer::scattered(0);
         match self {
             Self::Control(frame) => (frame, nothing(), Sequel::Nothing),
+            Self::Lent(frame, data, request) => (frame, data, Sequel::Lent(request)),
+            Self::Owned(frame, bytes) => (frame, SendBuffer::scattered(bytes.len()), Sequel::Owned(bytes)),
             Self::Packet { data, request } => (
                 Frame::Packet { size: data.len() },
                 data,
@@ -133,18 +143,25 @@ impl Outgoing {
             Self::Packet { request, .. } => {
                 request.map(|request| Event::PacketSent { request, is_ok: false })
             }
-            Self::Control(_) | Self::Piece(_) => None,
+            Self::Control(_) | Self::Piece(_) | Self::Lent(..) | Self::Owned(..) => None,
         }
     }
 }
 
 impl Sequel {
-    /// Whose payload the frame carries.
-    pub fn request(&self) -> Option<Request> {
+    /// Fills `into` with the next bytes of a scattered payload, of which `left` come after those.
+    pub fn pack(&self, host: &mut impl Host, into: &mut [u8], left: usize) {
         match *self {
-            Self::Nothing => None,
-            Self::Complete(request) | Self::CompletePacket(request) => Some(request),
-            Self::AwaitAnswer { request, .. } | Self::Continue(Piece { request, .. }) => Some(request),
+            Self::Nothing => unreachable!("see send_packet"),
+            Self::Owned(ref bytes) => {
+                into.copy_from_slice(&bytes[bytes.len() - left - into.len()..bytes.len() - left])
+            }
+            Self::Complete(request) | Self::CompletePacket(request) | Self::Lent(request) => {
+                host.pack(request, into)
+            }
+            Self::AwaitAnswer { request, .. } | Self::Continue(Piece { request, .. }) => {
+                host.pack(request, into)
+            }
         }
     }
 
@@ -155,7 +172,7 @@ impl Sequel {
                 Some(Event::Sent { request, is_ok: false })
             }
             Self::CompletePacket(request) => Some(Event::PacketSent { request, is_ok: false }),
-            Self::Nothing | Self::Continue(_) => None,
+            Self::Nothing | Self::Continue(_) | Self::Lent(_) | Self::Owned(_) => None,
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::host::Event;
+use super::frame::BadFrame;
+use super::host::{Chore, Event};
 use crate::stats::Stats;
+use crate::transport::PeerId;
 
 pub struct Shared<T, H> {
     pub transport: T,
@@ -19,4 +21,29 @@ pub struct Shared<T, H> {
     pub is_in_background: bool,
     /// The weight of the chores among the events.
     pub parked_bytes: usize,
+    pub spares: Spares,
+}
+
+impl<T, H> Shared<T, H> {
+    /// For a frame that was put aside, and is found bad while another peer is being read.
+    pub fn reject_later(&mut self, peer: PeerId, bad: BadFrame) {
+        self.events.push_back(Event::Parked(peer, Chore::Lost(bad.to_string().into())));
+    }
+}
+
+/// Buffers for the payloads of window frames, kept so that steady traffic allocates nothing.
+#[derive(Default)]
+pub struct Spares(Vec<Vec<u8>>);
+
+impl Spares {
+    const MOST: usize = 128;
+
+    pub fn take(&mut self) -> Vec<u8> {
+        self.0.pop().unwrap_or_default()
+    }
+
+    pub fn give_back(&mut self, mut bytes: Vec<u8>) {
+        bytes.clear();
+        self.0.extend((self.0.len() < Self::MOST).then_some(bytes));
+    }
 }

@@ -49,6 +49,8 @@ pub struct FerryFlags {
     pub link_timeout: u32,
     /// Whether `SPIN` is set.
     pub wants_sleep: bool,
+    pub background: bool,
+    pub windows: bool,
 }
 
 static CARD: Mutex<Option<CString>> = Mutex::new(None);
@@ -105,8 +107,18 @@ pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFla
         Runtime::start(&RUNTIME, options.host, variables::take_config(), launch).map_err(|it| it.to_string())
     };
     match guarded(start).and_then(|started| started) {
-        Ok((card, Settings { bulk_connect, bulk_disconnect, link_timeout, spin, .. })) => {
-            *flags = FerryFlags { bulk_connect, bulk_disconnect, link_timeout, wants_sleep: spin.is_some() };
+        Ok((
+            card,
+            Settings { bulk_connect, bulk_disconnect, link_timeout, spin, background, windows, .. },
+        )) => {
+            *flags = FerryFlags {
+                bulk_connect,
+                bulk_disconnect,
+                link_timeout,
+                wants_sleep: spin.is_some(),
+                background,
+                windows,
+            };
             state::lock(&CARD).insert(c_text(&card.to_string())).as_ptr()
         }
         Err(cause) => {

@@ -11,3 +11,4 @@ pub mod progress;
 mod state;
 pub mod types;
 pub mod variables;
+mod windows;

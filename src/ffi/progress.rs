@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{null, with_exposed_provenance_mut as pointer};
 
 use super::state::{self, RUNTIME, Runtime};
-use super::types::FerryStatus;
+use super::types::{FerryOutcome, FerryStatus};
 use crate::engine::Event;
 use crate::runtime::{Round, Wait};
 
@@ -22,6 +22,10 @@ pub enum FerryEventKind {
     /// Its sender, `status.source`, has gone.
     ReceiveFailed,
     Revoked,
+    /// An operation on a window has finished with its buffers. `status.tag` is a `FerryOutcome`.
+    Operated,
+    /// A wait on a window may be over.
+    WindowNews,
     /// Comes besides the send's own event. `flag` says whether it was cancelled.
     CancelAnswered,
     /// `status.size` more bytes of an endpoint's packets are at `data`. Do not poll before they are handled.
@@ -131,6 +135,11 @@ fn translate_next(runtime: &mut Runtime, out: &mut MaybeUninit<FerryEvent>) -> F
         Event::Sent { request, is_ok } => (Kind::Sent, request.0, is_ok),
         Event::PacketSent { request, is_ok } => (Kind::PacketSent, request.0, is_ok),
         Event::CancelAnswered { request, is_cancelled } => (Kind::CancelAnswered, request.0, is_cancelled),
+        Event::WindowNews => (Kind::WindowNews, 0, false),
+        Event::Operated { request, fault } => {
+            status.tag = FerryOutcome::from(fault) as i32;
+            (Kind::Operated, request.0, false)
+        }
         Event::Revoked { request } => (Kind::Revoked, request.0, false),
         Event::Opened { endpoint } => (Kind::Opened, endpoint.0, false),
         Event::Closed { endpoint } => (Kind::Closed, endpoint.0, false),

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use crate::engine::{Envelope, Status};
+use crate::engine::{Envelope, Fault, Status};
 use crate::memory::Buffer;
 
 /// A source or tag that matches any.
@@ -42,6 +42,27 @@ impl From<Status> for FerryStatus {
     #[inline]
     fn from(Status { source, tag, size }: Status) -> Self {
         Self { source, tag, size }
+    }
+}
+
+/// Of something on a window.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum FerryOutcome {
+    Done,
+    Pending,
+    OutOfRange,
+    Lost,
+    Stopped,
+}
+
+impl From<Option<Fault>> for FerryOutcome {
+    fn from(fault: Option<Fault>) -> Self {
+        match fault {
+            None => Self::Done,
+            Some(Fault::Range) => Self::OutOfRange,
+            Some(Fault::Lost) => Self::Lost,
+        }
     }
 }
 

@@ -88,6 +88,15 @@ impl<R: Send + 'static> Cache<R> {
         lock(&self.registry).take_back(key, &mut self.leased[key]);
     }
 
+    /// See [`Registry::reserve`].
+    pub fn reserve(&mut self, len: usize, spared: usize) -> bool {
+        lock(&self.registry).reserve(len, spared)
+    }
+
+    pub fn unreserve(&mut self, len: usize) {
+        lock(&self.registry).unreserve(len);
+    }
+
     /// Unpins now what the program has unmapped.
     pub fn apply_changes(&mut self) {
         lock(&self.registry).apply_changes();

@@ -3,6 +3,7 @@
 mod buffer;
 mod cache;
 mod coverage;
+mod exposed;
 mod layout;
 mod mapping;
 mod pool;
@@ -11,6 +12,7 @@ mod watch;
 
 pub use buffer::{Buffer, ReceiveBuffer, SendBuffer, copy_small};
 pub use cache::{Cache, Lease};
+pub use exposed::{Exposed, Span};
 pub use mapping::{Mapping, SharedWords, huge_page_size, locked_memory_limit, page_size};
 pub use pool::{BufferPool, Slot};
 pub use registry::{Access, Refusal};

@@ -19,6 +19,8 @@ pub enum Access {
     ReadOnly,
     Local,
     RemoteWrite,
+    /// For windows, which are registered outside the cache.
+    RemoteReadWrite,
 }
 
 #[derive(Debug)]
@@ -47,6 +49,7 @@ pub struct Registry<R> {
     watch: Option<Arc<Watch>>,
     coverage: Coverage,
     max_bytes: usize,
+    reserved: usize,
     max_entries: usize,
     page: usize,
     pinned_bytes: Arc<AtomicUsize>,
@@ -60,6 +63,7 @@ impl<R> Registry<R> {
             watch: None,
             coverage: Coverage::default(),
             max_bytes,
+            reserved: 0,
             max_entries,
             page: page_size(),
             pinned_bytes,
@@ -129,6 +133,26 @@ impl<R> Registry<R> {
             self.cached.insert(start, key);
         }
         Ok(key)
+    }
+
+    /// Counts memory that is pinned elsewhere against the limit. False if that would not leave `spared` bytes.
+    pub fn reserve(&mut self, len: usize, spared: usize) -> bool {
+        if self.reserved + len + spared > self.max_bytes {
+            return false;
+        }
+        while self.pinned_bytes.load(Ordering::Relaxed) + len > self.max_bytes {
+            if self.evict().is_none() {
+                return false;
+            }
+        }
+        self.reserved += len;
+        self.pinned_bytes.fetch_add(len, Ordering::Relaxed);
+        true
+    }
+
+    pub fn unreserve(&mut self, len: usize) {
+        self.reserved -= len;
+        self.pinned_bytes.fetch_sub(len, Ordering::Relaxed);
     }
 
     /// The first lease takes the registration away.

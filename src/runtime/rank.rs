@@ -1,6 +1,7 @@
 //! One rank's ferry, from start to stop.
 
 use std::error::Error;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::bell::EventBell;
@@ -210,6 +211,8 @@ impl<H: Host + Send> Runtime<H> {
     }
 
     fn stats(&self) -> Stats {
-        Stats { sleeps: self.sleeps, ..self.engine.stats() }
+        let stats = self.engine.stats();
+        let window_operations = stats.window_operations + counters::MAPPED_OPERATIONS.load(Relaxed);
+        Stats { sleeps: self.sleeps, window_operations, ..stats }
     }
 }

@@ -25,7 +25,7 @@ use super::verbs::placement::Placement;
 use super::verbs::{self, Rail, ReliableWire, Unavailable};
 use crate::card::{Card, Secret};
 use crate::config::{Settings, TransportChoice, named};
-use crate::memory::{ReceiveBuffer, SendBuffer};
+use crate::memory::{ReceiveBuffer, SendBuffer, Span};
 use crate::per_peer::PerPeer;
 use crate::report::Notices;
 use crate::stats::Stats;
@@ -627,6 +627,23 @@ impl RemoteMemory for Network {
     fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16) {
         let write = Write { id, transfer, from: from.start, len: from.len, to };
         links(&mut self.rail).write_remote(peer, write, &mut self.signals);
+    }
+
+    fn open_window(&mut self, window: u16, span: Span) -> Option<u32> {
+        self.rail.as_mut().ok()?.pinning().open_window(window, span, &mut self.notices)
+    }
+
+    fn close_window(&mut self, window: u16) {
+        self.rail.iter_mut().for_each(|rail| rail.pinning().close_window(window));
+    }
+
+    fn pin_writable(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
+        let is_linked = self.carrier(peer) == Carrier::Link;
+        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().pin_writable(buffer, &mut self.notices)
+    }
+
+    fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
+        self.carrier(peer) == Carrier::Link && links(&mut self.rail).reach(peer, reach, near)
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::card::Card;
-use crate::memory::{Lease, ReceiveBuffer, SendBuffer};
+use crate::memory::{Lease, ReceiveBuffer, SendBuffer, Span};
 pub use crate::per_peer::PeerId;
 use crate::stats::Stats;
 
@@ -51,12 +51,36 @@ pub struct Remote {
     pub key: u32,
 }
 
+impl Remote {
+    pub fn plus(self, len: usize) -> Self {
+        Self { address: self.address.wrapping_add(len as u64), ..self }
+    }
+}
+
 /// Part of a user's buffer that a device may use, until it goes to [`RemoteMemory::unpin`].
 #[derive(Debug)]
 pub struct Region {
     pub start: Remote,
     pub len: usize,
     pub lease: Lease,
+}
+
+/// A read or a write of a peer's window, which its device serves alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Reach {
+    pub window: u16,
+    pub is_read: bool,
+    pub remote: Remote,
+    pub len: usize,
+}
+
+/// This process's end of a [`Reach`].
+pub enum Near<'a> {
+    /// Copied at once.
+    From(&'a [u8]),
+    /// If the reach starts, it takes as much of the front of this as it reads, or as there is.
+    Into(&'a mut ReceiveBuffer),
+    Pinned(&'a Region),
 }
 
 #[derive(Debug)]
@@ -75,6 +99,11 @@ pub enum Signal {
     Written {
         peer: PeerId,
         id: u32,
+    },
+    /// The oldest of our [`RemoteMemory::reach`]es into this window of the peer's has ended.
+    Reached {
+        peer: PeerId,
+        window: u16,
     },
     /// The connection is gone, for this reason, and all that arrived on it has been read.
     Lost(PeerId, Box<str>),
@@ -99,7 +128,7 @@ impl Signal {
             Self::Call(..) => None,
             Self::Opened(peer) | Self::Readable(peer) => Some(peer),
             Self::Lost(peer, _) | Self::Absent(peer, _) => Some(peer),
-            Self::Landed { peer, .. } | Self::Written { peer, .. } => Some(peer),
+            Self::Landed { peer, .. } | Self::Written { peer, .. } | Self::Reached { peer, .. } => Some(peer),
         }
     }
 }
@@ -202,4 +231,13 @@ pub trait RemoteMemory {
     fn unpin(&mut self, region: Region);
     /// Ends in [`Signal::Written`] here, and [`Signal::Landed`] there.
     fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16);
+
+    /// Opens a window to every peer's reads and writes, until it is closed. Returns its key.
+    fn open_window(&mut self, window: u16, span: Span) -> Option<u32>;
+    fn close_window(&mut self, window: u16);
+    /// Like [`Self::pin`], for a read into the buffer.
+    fn pin_writable(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region>;
+    /// Starts at the next flush, and ends in [`Signal::Reached`]. False if it cannot be done now. A write is known to be
+    /// in the peer's memory only once a later read has ended, or later bytes of the stream have been read there.
+    fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool;
 }

@@ -4,15 +4,18 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::chunk::{CELL_LEN, HEADER_LEN, Header};
+use super::errand::{Hold, Probe};
 use super::receiver::Receiver;
 use super::ring::{self, Body, Notice, Ring};
-use super::sender::{Hold, Probe, Sender, Write};
+use super::sender::{Sender, Write};
 use super::shared::SharedWire;
 use super::wire::{Completion, Wire};
 use crate::memory::Slot;
 use crate::per_peer::PerPeer;
 use crate::stats::Stats;
-use crate::transport::traits::{HEADER_LEN as FRAME_HEADER_LEN, PeerId, Repose, Short, Signal, Signals};
+use crate::transport::traits::{
+    HEADER_LEN as FRAME_HEADER_LEN, Near, PeerId, Reach, Repose, Short, Signal, Signals,
+};
 
 /// How many completions a poll takes, and how many chunks from rings, which a fast sender could refill for ever.
 const QUOTA: usize = 32;
@@ -225,6 +228,11 @@ impl<W: Wire> Links<W> {
         self.flush(peer, signals);
     }
 
+    pub fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
+        let link = find(&mut self.links, peer);
+        link.failure.is_none() && link.sender.reach(&mut self.shared, reach, near).is_some()
+    }
+
     #[inline]
     pub fn flush(&mut self, peer: PeerId, signals: &mut Signals) -> bool {
         find(&mut self.links, peer).sender.seal();
@@ -312,6 +320,7 @@ impl<W: Wire> Links<W> {
                 find(&mut self.links, peer).sender.retire(id, &mut self.shared, |hold| match hold {
                     Hold::Write(id) => signals.push_back(Signal::Written { peer, id }),
                     Hold::Probe => self.probes.push((peer, Ok(()))),
+                    Hold::Reach(window, _) => signals.push_back(Signal::Reached { peer, window }),
                     Hold::Buffer(_) => {}
                 });
             }

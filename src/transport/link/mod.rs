@@ -6,6 +6,7 @@
 
 pub mod chunk;
 mod credit;
+mod errand;
 mod links;
 mod receiver;
 mod ring;
@@ -13,6 +14,7 @@ mod sender;
 mod shared;
 mod wire;
 
+pub use errand::Probe;
 pub use links::{Links, Tuning};
-pub use sender::{Probe, Write};
+pub use sender::Write;
 pub use wire::*;

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use super::chunk::{BUFFER_LEN, CELL_LEN, HEADER_LEN, Header};
 use super::credit::Credit;
+use super::errand::{Errand, Hold, Probe, Staging};
 use super::ring::{Notice, RemoteRing};
 use super::shared::SharedWire;
 use super::wire::{MAX_CHAIN, Operation, Payload, Wire};
-use crate::memory::{Slot, copy_small};
-use crate::transport::traits::{HEADER_LEN as FRAME_HEADER_LEN, Remote};
+use crate::memory::{ReceiveBuffer, Slot, copy_small};
+use crate::transport::traits::{HEADER_LEN as FRAME_HEADER_LEN, Near, Reach, Remote};
 
 /// A write from the user's buffer, or what is left of one.
 #[derive(Clone, Copy, Debug)]
@@ -21,42 +22,12 @@ pub struct Write {
     pub to: Remote,
 }
 
-/// A write that only tries the path. The peer's device answers it alone, and it takes no receive buffer.
-#[derive(Clone, Copy, Debug)]
-pub struct Probe {
-    pub from: Remote,
-    pub len: usize,
-    pub to: Remote,
-}
-
-impl Probe {
-    /// It needs no key.
-    pub const EMPTY: Self =
-        Self { from: Remote { address: 0, key: 0 }, len: 0, to: Remote { address: 0, key: 0 } };
-}
-
-/// What waits for a posted request to be done.
-#[derive(Clone, Copy)]
-pub enum Hold {
-    Buffer(Slot),
-    /// The last piece of the write with this id.
-    Write(u32),
-    Probe,
-}
-
 #[derive(Clone, Copy)]
 struct Chunk {
     slot: Slot,
     /// With the header.
     len: usize,
     is_ring_offer: bool,
-}
-
-/// A request that carries nothing of the stream's.
-#[derive(Clone, Copy)]
-enum Errand {
-    Probe(Probe),
-    Notice(Notice),
 }
 
 #[derive(Default)]
@@ -113,7 +84,13 @@ impl Sender {
         let (len, remote) = self.stamp(&mut shared.short_chunk, BODY + body.len(), false);
         shared.stats.ring_writes += u64::from(remote.is_some());
         let id = self.take_id();
-        let operation = Operation { id, remote, immediate: None, is_signalled: self.count(1, false, shared) };
+        let operation = Operation {
+            id,
+            remote,
+            is_read: false,
+            immediate: None,
+            is_signalled: self.count(1, false, shared),
+        };
         Some(shared.wire.post_inline(channel, operation, &shared.short_chunk[..len]))
     }
 
@@ -129,20 +106,43 @@ impl Sender {
     /// False if there is no credit or no buffer.
     pub fn begin_chunk<W: Wire>(&mut self, shared: &mut SharedWire<W>) -> bool {
         self.seal();
-        let (has_credit, pool) = (self.credit.is_available(), shared.wire.send_buffers());
-        // The last quarter is for peers that hold none, so that a few that do not read cannot stop the rest.
-        let reserved = if self.buffers_held > 0 { pool.shared() / 4 } else { 0 };
-        let Some(slot) = (has_credit && pool.free() > reserved).then(|| pool.take()).flatten() else {
+        let has_credit = self.credit.is_available();
+        let Some(slot) = has_credit.then(|| self.take_buffer(shared)).flatten() else {
             let stats = &mut shared.stats;
             let stalls = if has_credit { &mut stats.buffer_stalls } else { &mut stats.credit_stalls };
             *stalls += u64::from(!std::mem::replace(&mut self.is_stalled, true));
             return false;
         };
         self.credit.spend();
-        self.buffers_held += 1;
         self.is_stalled = false;
         self.filling = Some(Chunk { slot, len: HEADER_LEN, is_ring_offer: false });
         true
+    }
+
+    fn take_buffer<W: Wire>(&mut self, shared: &mut SharedWire<W>) -> Option<Slot> {
+        let pool = shared.wire.send_buffers();
+        // The last quarter is for peers that hold none, so that a few that do not read cannot stop the rest.
+        let reserved = if self.buffers_held > 0 { pool.shared() / 4 } else { 0 };
+        (pool.free() > reserved).then(|| pool.take())?.inspect(|_| self.buffers_held += 1)
+    }
+
+    /// `None` if it needs a buffer, and none will do.
+    pub fn reach<W: Wire>(&mut self, shared: &mut SharedWire<W>, reach: Reach, near: Near<'_>) -> Option<()> {
+        let mut stage =
+            || (reach.len <= BUFFER_LEN.min(self.max_message)).then(|| self.take_buffer(shared))?;
+        let errand = match near {
+            Near::Pinned(region) => Errand::Pinned(reach, region.start),
+            Near::Into(buffer) => {
+                Errand::Staged(reach, Staging { slot: stage()?, into: buffer.split_off_front(reach.len) })
+            }
+            Near::From(bytes) => {
+                let slot = stage()?;
+                shared.wire.send_buffers().bytes_mut(slot)[..reach.len].copy_from_slice(bytes);
+                Errand::Staged(reach, Staging { slot, into: ReceiveBuffer::scattered(0) })
+            }
+        };
+        self.errands.push_back(errand);
+        Some(())
     }
 
     #[inline]
@@ -295,12 +295,9 @@ impl Sender {
             // It needs no credit and no buffer of ours, so two peers that have both run out still get going.
             (Operation { immediate: Some(self.credit.announce()), ..plain }, Payload::Empty, None)
         } else if let Some(errand) = self.errands.pop_front() {
-            let (probe, immediate, hold) = match errand {
-                Errand::Probe(probe) => (probe, None, Some(Hold::Probe)),
-                Errand::Notice(notice) => (Probe::EMPTY, Some(notice as u32), None),
-            };
-            let payload = if probe.len > 0 { Payload::Pinned(probe.from, probe.len) } else { Payload::Empty };
-            (Operation { remote: Some(probe.to), immediate, ..plain }, payload, hold)
+            let (request, rest) = errand.split(self.max_message, shared.limits.max_inline);
+            rest.into_iter().for_each(|rest| self.errands.push_front(rest));
+            request
         } else {
             self.next_piece()
         }
@@ -323,9 +320,7 @@ impl Sender {
         let operation = Operation { remote: Some(write.to), ..Operation::default() };
         let payload = Payload::Pinned(write.from, len);
         write.len -= len;
-        for end in [&mut write.from, &mut write.to] {
-            end.address = end.address.wrapping_add(len as u64);
-        }
+        (write.from, write.to) = (write.from.plus(len), write.to.plus(len));
         let Write { id, transfer, len: 0, .. } = *write else { return (operation, payload, None) };
         self.writes.pop_front();
         let last = Operation { immediate: Some(transfer.into()), is_signalled: true, ..operation };
@@ -347,11 +342,15 @@ impl Sender {
         }
         shared.budget += age(done) + 1;
         self.oldest_id = done.wrapping_add(1);
-        while let Some(&(id, hold)) = self.holds.front()
-            && age(id) <= age(done)
+        while self.holds.front().is_some_and(|&(id, _)| age(id) <= age(done))
+            && let Some((_, mut hold)) = self.holds.pop_front()
         {
-            self.holds.pop_front();
-            if let Hold::Buffer(slot) = hold {
+            if let Hold::Reach(_, Some(Staging { slot, into })) = &mut hold
+                && let Some(into) = into.bytes_mut()
+            {
+                into.copy_from_slice(&shared.wire.send_buffers().bytes(*slot)[..into.len()]);
+            }
+            if let Some(slot) = hold.slot() {
                 self.free(slot, shared);
             }
             show(hold);
@@ -362,10 +361,12 @@ impl Sender {
     pub fn close<W: Wire>(mut self, channel: W::Channel, shared: &mut SharedWire<W>) {
         shared.wire.close(channel, self.outstanding());
         self.seal();
-        let held = self.holds.iter().filter_map(|(_, hold)| match hold {
-            Hold::Buffer(slot) => Some(*slot),
-            Hold::Write(_) | Hold::Probe => None,
-        });
+        let held = self
+            .holds
+            .iter()
+            .map(|(_, hold)| hold.slot())
+            .chain(self.errands.iter().map(Errand::slot))
+            .flatten();
         for slot in self.sealed.iter().map(|chunk| chunk.slot).chain(held) {
             shared.wire.send_buffers().give_back(slot);
         }

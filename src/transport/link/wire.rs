@@ -23,8 +23,9 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Operation {
     pub id: u32,
-    /// A write if set, and otherwise a send.
+    /// A write or a read if set, and otherwise a send.
     pub remote: Option<Remote>,
+    pub is_read: bool,
     pub immediate: Option<u32>,
     /// Whether it ends in [`Completion::Done`].
     pub is_signalled: bool,
@@ -35,7 +36,7 @@ pub enum Payload {
     Empty,
     /// The front of a send buffer, which is free again once the call has returned.
     Inline(Slot, usize),
-    /// The front of a send buffer, which the device reads until the request is done.
+    /// The front of a send buffer, which the device uses until the request is done.
     Buffer(Slot, usize),
     /// This many bytes of the user's.
     Pinned(Remote, usize),

@@ -24,6 +24,8 @@ pub struct Address {
     pub needs_global_header: bool,
     pub mtu: u32,
     pub max_message: u32,
+    /// How many reads it can have under way, in each direction.
+    pub read_depth: u8,
     /// How many chunks may be on their way to this end.
     pub credits: u16,
     /// The address and key of a packet's worth of memory, for probes to land in.
@@ -44,6 +46,7 @@ pub struct Path {
     pub traffic_class: u8,
     /// As verbs encodes it.
     pub mtu: u8,
+    pub read_depth: u8,
 }
 
 impl Path {
@@ -72,6 +75,7 @@ impl Address {
                 || settings.gid_index.is_some_and(|index| index > 0),
             mtu: port.mtu.min(settings.mtu.unwrap_or(MAX_MTU)),
             max_message: port.max_message,
+            read_depth: 1,
             credits: settings.credits as u16,
             probe_target: (0, 0),
         }
@@ -148,6 +152,7 @@ impl Address {
             global: is_global.then_some((ours.index, theirs.address.octets())),
             traffic_class: settings.traffic_class.or(lossless_class).unwrap_or(0),
             mtu: (self.mtu.min(peer.mtu) / 128).ilog2() as u8,
+            read_depth: self.read_depth.min(peer.read_depth).max(1),
         })
     }
 }

@@ -3,9 +3,13 @@
 use std::io;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::sys::{self, Domain, ForkGuard, Registration, VerbsError, WriteOrder};
 use crate::config::{Settings, named};
-use crate::memory::{Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Watch, locked_memory_limit};
+use crate::memory::{
+    Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Span, Watch, locked_memory_limit, page_size,
+};
 use crate::report::Notices;
 use crate::stats::Stats;
 use crate::transport::traits::{Region, Remote};
@@ -19,6 +23,8 @@ pub const LOCKED_MEMORY_TOPIC: &str = "locked memory";
 
 pub struct Pinning {
     cache: Cache<Registration>,
+    /// With how many bytes each counts for.
+    windows: FxHashMap<u16, (Registration, usize)>,
     domain: Arc<Domain>,
     /// A transfer ends with a write whose completion tells the receiver.
     order: WriteOrder,
@@ -51,6 +57,7 @@ impl Pinning {
         }
         Self {
             cache,
+            windows: FxHashMap::default(),
             obstacle,
             copy_limit: settings.copy_limit,
             domain: Arc::clone(domain),
@@ -99,6 +106,39 @@ impl Pinning {
             other => other,
         };
         region.inspect_err(|refusal| self.explain(refusal, data.len(), notices)).ok()
+    }
+
+    pub fn pin_writable(&mut self, buffer: &ReceiveBuffer, notices: &mut Notices) -> Option<Region> {
+        let address = buffer.address().filter(|&it| self.is_worth_registering(it, buffer.len()))?;
+        self.register(address, buffer.len(), Access::Local)
+            .inspect_err(|it| self.explain(it, buffer.len(), notices))
+            .ok()
+    }
+
+    /// Alone, so that its key opens nothing else; and in order, as the program may poll it.
+    pub fn open_window(&mut self, window: u16, span: Span, notices: &mut Notices) -> Option<u32> {
+        let bytes = Some(span.addresses()).filter(|it| !it.is_empty())?;
+        let len = bytes.end.next_multiple_of(page_size()) - bytes.start / page_size() * page_size();
+        if !self.cache.reserve(len, self.max_region) {
+            self.explain(&Refusal::OverLimit, len, notices);
+            return None;
+        }
+        match self.domain.register(bytes, Access::RemoteReadWrite, WriteOrder::Strict) {
+            Ok(registration) => {
+                Some(self.windows.entry(window).or_insert((registration, len)).0.remote_key())
+            }
+            Err(error) => {
+                self.cache.unreserve(len);
+                self.explain(&Refusal::Device(error.source), len, notices);
+                None
+            }
+        }
+    }
+
+    pub fn close_window(&mut self, window: u16) {
+        if let Some((_, len)) = self.windows.remove(&window) {
+            self.cache.unreserve(len);
+        }
     }
 
     pub fn unpin(&mut self, region: Region) {

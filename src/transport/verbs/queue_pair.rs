@@ -46,7 +46,7 @@ impl Request {
         room: &mut MaybeUninit<(ibv_send_wr, ibv_sge)>,
         next: *mut ibv_send_wr,
     ) -> *mut ibv_send_wr {
-        let Operation { id, remote, immediate, is_signalled } = self.operation;
+        let Operation { id, remote, is_read, immediate, is_signalled } = self.operation;
         // SAFETY: the structure is plain data.
         let (request, entry) = room.write((unsafe { zeroed() }, self.entry));
         (request.wr_id, request.next, request.sg_list) = (id.into(), next, entry);
@@ -55,6 +55,7 @@ impl Request {
         request.opcode = match (remote, immediate) {
             (None, None) => ibv_wr_opcode::IBV_WR_SEND,
             (None, Some(_)) => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
+            (Some(_), None) if is_read => ibv_wr_opcode::IBV_WR_RDMA_READ,
             (Some(_), None) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
             (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
         };
@@ -148,20 +149,21 @@ impl QueuePair {
         succeeded(verb, unsafe { ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask) })
     }
 
-    /// Takes a new queue pair all the way to ready-to-send. Peers may write, but never read.
+    /// Takes a new queue pair all the way to ready-to-send. Each key says what a peer may do with it.
     pub fn connect(&self, path: &Path, settings: &Settings) -> Result<()> {
         use ibv_qp_attr_mask as Mask;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         self.enter("ibv_modify_qp to INIT", ibv_qp_state::IBV_QPS_INIT, mask, |it| {
             (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
-            it.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+            it.qp_access_flags =
+                (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0;
         })?;
 
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
         self.enter("ibv_modify_qp to RTR", ibv_qp_state::IBV_QPS_RTR, mask, |it| {
             (it.path_mtu, it.dest_qp_num, it.rq_psn) = (path.mtu.into(), path.queue_pair, path.receive_psn);
-            (it.max_dest_rd_atomic, it.min_rnr_timer) = (1, settings.rnr_timer);
+            (it.max_dest_rd_atomic, it.min_rnr_timer) = (path.read_depth, settings.rnr_timer);
             (it.ah_attr.dlid, it.ah_attr.sl, it.ah_attr.port_num) =
                 (path.lid, settings.service_level, path.port);
             if let Some((sgid_index, raw)) = path.global {
@@ -181,7 +183,7 @@ impl QueuePair {
             |it| {
                 (it.sq_psn, it.timeout, it.retry_cnt) =
                     (path.send_psn, settings.ack_timeout, settings.retry_count);
-                (it.rnr_retry, it.max_rd_atomic) = (ALWAYS_RETRY, 1);
+                (it.rnr_retry, it.max_rd_atomic) = (ALWAYS_RETRY, path.read_depth);
             },
         )
     }

@@ -25,6 +25,7 @@ use crate::transport::link::{Links, Probe, Tuning};
 use crate::transport::traits::{PeerId, Remote, Signals};
 
 const BUSY_CHUNKS: u32 = 16;
+const MAX_READ_DEPTH: i32 = 16;
 const MAX_ALARMS: usize = 32;
 
 /// The fields drop in this order: queue pairs first, then the memory that they could reach.
@@ -38,6 +39,7 @@ pub struct Rail {
     offers: FxHashMap<PeerId, Offer>,
     history: History,
     heartbeats: Heartbeats,
+    read_depth: u8,
     /// Why no connection can be made any more.
     failure: Option<String>,
 }
@@ -68,7 +70,9 @@ impl Rail {
         let tuning =
             Tuning { credits: settings.credits as u32, rings: settings.rings, busy_chunks: BUSY_CHUNKS };
         let ring_len = (settings.credits.next_power_of_two() * CELL_LEN).next_multiple_of(page_size());
+        let device = domain.context().attributes()?;
         Ok(Self {
+            read_depth: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(MAX_READ_DEPTH) as u8,
             links: Links::new(wire, tuning),
             pinning: Pinning::new(&domain, settings, settings.rings * ring_len),
             probe_page,
@@ -122,6 +126,7 @@ impl Rail {
         let Remote { address, key } = self.probe_page.target();
         let mut ours = Address::of(self.port.port(), &self.settings);
         (ours.queue_pair, ours.psn) = (queue_pair.number(), psn);
+        ours.read_depth = self.read_depth;
         (ours.mtu, ours.probe_target) = (ours.mtu.min(mtu), (address, key));
         self.links.add(peer, queue_pair);
         let generation = self.port.generation();

@@ -345,6 +345,11 @@ impl Domain {
             Access::RemoteWrite => {
                 ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
             }
+            Access::RemoteReadWrite => {
+                ibv_access_flags::IBV_ACCESS_LOCAL_WRITE
+                    | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
+                    | ibv_access_flags::IBV_ACCESS_REMOTE_READ
+            }
         };
         // Through this call, the flag is dropped where the kernel or the device does not know it.
         let is_relaxed = order == WriteOrder::Relaxed;

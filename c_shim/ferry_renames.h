@@ -1,0 +1,39 @@
+/* Renames CH3's own one-sided calls where they are defined, so that the shim's can take their place. */
+
+#ifndef FERRY_RENAMES_H_INCLUDED
+#define FERRY_RENAMES_H_INCLUDED
+
+#define MPID_Put MPIDI_general_Put
+#define MPID_Get MPIDI_general_Get
+#define MPID_Accumulate MPIDI_general_Accumulate
+#define MPID_Get_accumulate MPIDI_general_Get_accumulate
+#define MPID_Fetch_and_op MPIDI_general_Fetch_and_op
+#define MPID_Compare_and_swap MPIDI_general_Compare_and_swap
+#define MPID_Rput MPIDI_general_Rput
+#define MPID_Rget MPIDI_general_Rget
+#define MPID_Raccumulate MPIDI_general_Raccumulate
+#define MPID_Rget_accumulate MPIDI_general_Rget_accumulate
+#define MPID_Win_create MPIDI_general_Win_create
+#define MPID_Win_allocate MPIDI_general_Win_allocate
+#define MPID_Win_allocate_shared MPIDI_general_Win_allocate_shared
+#define MPID_Win_create_dynamic MPIDI_general_Win_create_dynamic
+#define MPID_Win_free MPIDI_general_Win_free
+#define MPID_Win_attach MPIDI_general_Win_attach
+#define MPID_Win_detach MPIDI_general_Win_detach
+#define MPID_Win_fence MPIDI_general_Win_fence
+#define MPID_Win_post MPIDI_general_Win_post
+#define MPID_Win_start MPIDI_general_Win_start
+#define MPID_Win_complete MPIDI_general_Win_complete
+#define MPID_Win_wait MPIDI_general_Win_wait
+#define MPID_Win_test MPIDI_general_Win_test
+#define MPID_Win_lock MPIDI_general_Win_lock
+#define MPID_Win_unlock MPIDI_general_Win_unlock
+#define MPID_Win_lock_all MPIDI_general_Win_lock_all
+#define MPID_Win_unlock_all MPIDI_general_Win_unlock_all
+#define MPID_Win_flush MPIDI_general_Win_flush
+#define MPID_Win_flush_all MPIDI_general_Win_flush_all
+#define MPID_Win_flush_local MPIDI_general_Win_flush_local
+#define MPID_Win_flush_local_all MPIDI_general_Win_flush_local_all
+#define MPID_Win_sync MPIDI_general_Win_sync
+
+#endif
