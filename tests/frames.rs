@@ -6,7 +6,7 @@ mod any_stream;
 pub mod rig;
 
 use fastrand::Rng;
-use ferry::engine::frame::{Frame, HEADER_LEN, MAX_EAGER};
+use ferry::engine::frame::{Frame, HEADER_LEN, MAX_EAGER, Verb, WindowFrame};
 use ferry::engine::{ANY, Envelope, Event};
 use ferry::transport::link::chunk;
 use ferry::transport::{Remote, Signal};
@@ -17,7 +17,7 @@ fn any_frame(rng: &mut Rng) -> Frame {
     let (id, transfer, flag, size) =
         (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
     let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
-    match rng.u8(..15) {
+    match rng.u8(..16) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
         1 => Frame::Offer { envelope, id, size, is_contiguous: flag, is_held: false },
         2 => Frame::Matched { id },
@@ -32,6 +32,10 @@ fn any_frame(rng: &mut Rng) -> Frame {
         11 => Frame::Recall { id, ticket: rng.u64(..) },
         12 => Frame::Recalled { ticket: rng.u64(..), size: rng.usize(..=MAX_EAGER) },
         13 => Frame::Pushed { transfer },
+        14 => {
+            let (verb, size) = (rng.choice(Verb::ALL).unwrap(), rng.usize(..=MAX_EAGER));
+            Frame::Window(WindowFrame { window: transfer, verb, count: id, flag, word: rng.u64(..), size })
+        }
         _ => Frame::CancelAnswer { id, is_cancelled: flag },
     }
 }
@@ -173,6 +177,12 @@ fn a_bad_frame_fails_its_peer_and_nothing_else() {
         ("an answer for no message", header(Frame::Matched { id: 2 })),
         ("an answer for no message", [grant(1, 1, false), header(Frame::Matched { id: 1 })].concat()),
         ("an answer for no message", header(Frame::Recall { id: 2, ticket: 0 })),
+        ("a frame for no window", header(Frame::Window(WindowFrame::new(1, Verb::Flush)))),
+        ("an answer for nothing", header(Frame::Window(WindowFrame::new(0, Verb::Answer)))),
+        (
+            "a lock, or the end of an epoch, out of turn",
+            header(Frame::Window(WindowFrame::new(0, Verb::Unlock))),
+        ),
         ("a payload that nobody recalled", header(Frame::Recalled { ticket: 0, size: 1 })),
         ("data that nobody asked it for", header(Frame::Pushed { transfer: 0 })),
         ("an answer for no cancel", header(Frame::CancelAnswer { id: 1, is_cancelled: true })),

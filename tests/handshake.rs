@@ -47,6 +47,7 @@ fn any_address(rng: &mut Rng) -> Address {
         needs_global_header: rng.bool(),
         mtu: 128 << rng.u32(..7),
         max_message: rng.u32(..),
+        read_depth: rng.u8(..),
         credits: rng.u16(..300),
         probe_target: (rng.u64(..), rng.u32(..)),
     }

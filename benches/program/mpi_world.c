@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "bench.h"
+#include "mpi_one_sided.h"
 
 /* Deep queues number their messages from TAG_DATA up. */
 enum { TAG_SIGNAL, TAG_DATA };
@@ -24,7 +24,7 @@ long world_follow_rank_0(long value)
 
 void world_finish(void) { MPI_Finalize(); }
 
-static int only_peer(void)
+int only_peer(void)
 {
     if (ranks != 2)
         fail("this case needs 2 ranks, not %d", ranks);
@@ -285,41 +285,6 @@ static struct timing unexpected_any(struct load *load, long iterations)
     return deep_queue(load, iterations, false, MPI_ANY_SOURCE);
 }
 
-static void put_and_flush(const struct load *load, int peer, MPI_Win window)
-{
-    before_sending(load);
-    MPI_Put(load->out, load->size, MPI_BYTE, peer, 0, load->size, MPI_BYTE, window);
-    MPI_Win_flush(peer, window);
-    if (verifying) {
-        MPI_Get(load->in, load->size, MPI_BYTE, peer, 0, load->size, MPI_BYTE, window);
-        MPI_Win_flush(peer, window);
-        load_check(load, rank);
-    }
-}
-
-static struct timing put(struct load *load, long iterations)
-{
-    int peer = only_peer();
-    MPI_Win window;
-    MPI_Win_create(load->in, load->size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
-    struct timing timing = {.operations = iterations};
-    if (rank == 0) {
-        MPI_Win_lock(MPI_LOCK_SHARED, peer, 0, window);
-        /* A library may put off taking the lock until the first flush. */
-        put_and_flush(load, peer, window);
-        double start = now();
-        for (long i = 0; i < iterations; i++) {
-            next_payload(load);
-            put_and_flush(load, peer, window);
-        }
-        timing.seconds = now() - start;
-        MPI_Win_unlock(peer, window);
-    }
-    MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Win_free(&window);
-    return timing;
-}
-
 static struct timing allreduce(struct load *load, long iterations)
 {
     if (load->size % sizeof(uint64_t))
@@ -495,7 +460,7 @@ const struct bench_case CASES[] = {
     {"unexpected", "NUMBER messages arrive, and are then received in reverse order", QUEUE, unexpected},
     {"posted-any", "like posted, from any source", QUEUE, posted_any},
     {"unexpected-any", "like unexpected, from any source", QUEUE, unexpected_any},
-    {"put", "MPI_Put of NUMBER bytes, and MPI_Win_flush", ONE_MESSAGE, put},
+    ONE_SIDED_CASES(LIST_ONE_SIDED)
     {"allreduce", "a sum of NUMBER bytes over any number of ranks", ONE_MESSAGE, allreduce},
     {"idle", "MPI_Iprobe finds nothing for 0.2 s, while NUMBER connected peers sleep", PEERS, idle},
     {NULL, NULL, 0, NULL},

@@ -13,7 +13,19 @@ NODE_SPEED = [
 ]
 NODE_QUEUES = [f"shm-{kind}:16384" for kind in ("posted", "unexpected", "posted-any", "unexpected-any")]
 
+ONE_SIDED = {
+    "put": "{size} put and flush",
+    "get": "{size} get and flush",
+    "fetch": "{size} fetch-and-op and flush",
+    "puts": "many puts of {size}, then a flush",
+    "lock-put": "lock, {size} put, unlock",
+    "put-fence": "{size} put and fence",
+    "lock-busy": "lock, {size} accumulate, unlock, on a rank that computes",
+}
+ONE_SIDED |= {f"{kind}-allocated": f"{title}, allocated" for kind, title in ONE_SIDED.items()}
+
 TITLES = {
+    **ONE_SIDED,
     "pingpong": "{size} latency",
     "stream": "{size} {flow}",
     "exchange": "{size} {flow}, both ways",
@@ -23,7 +35,6 @@ TITLES = {
     "unexpected": "{number:,} unexpected messages",
     "posted-any": "{number:,} posted wildcards",
     "unexpected-any": "{number:,} unexpected messages, by wildcard",
-    "put": "{size} put and flush",
     "allreduce": "{size} allreduce, 8 ranks on 2 cores",
     "pair-allreduce": "{size} allreduce, 2 ranks",
     "halo": "{size} halo exchange, six each way",
@@ -83,7 +94,7 @@ class Case:
     @property
     def is_slow(self) -> bool:
         """Whether one sample can take a contender seconds."""
-        return self.pattern.startswith(("posted", "unexpected", "allreduce", "idle", "answer"))
+        return self.pattern.startswith(("posted", "unexpected", "allreduce", "idle", "answer", "lock-busy"))
 
     @property
     def is_about_overlap(self) -> bool:
@@ -157,6 +168,11 @@ def named_sets(transport: str) -> dict[str, Programme]:
         overlaps += ["answer:100", "answer-tail:100"]
         overlaps += [SHARED_MEMORY + case for case in overlaps]
     overlap = against(None, " ".join(overlaps))
+    accesses = "put:256 get:8 fetch:8 puts:8 put:1m get:1m lock-put:8 put-fence:8 lock-busy:8"
+    windows = against(None, accesses)
+    node_accesses = [SHARED_MEMORY + case for case in accesses.split()]
+    node_accesses += [case.replace(":", "-allocated:") for case in node_accesses]
+    node_windows = against(["nemesis"], " ".join(node_accesses) if transport == "tcp" else "")
     targets = speed
     if transport == "tcp":
         targets = merged(
@@ -175,12 +191,14 @@ def named_sets(transport: str) -> dict[str, Programme]:
         "idle": idle,
         "shared-memory": shared_memory,
         "overlap": overlap,
-        "all": merged(targets, extras, applications, idle, overlap),
+        "windows": windows,
+        "node-windows": node_windows,
+        "all": merged(targets, extras, applications, idle, overlap, windows, node_windows),
         "sweep": sweep(transport),
         "smoke": against(
             [],
             "pingpong:8 pingpong:4k stream:8 stream:288k exchange:8 exchange:64k fresh:64k strided:288k "
-            f"{queues(1_000)} put:8 allreduce:8 idle:2 "
+            f"{queues(1_000)} {' '.join(f'{kind}:8' for kind in ONE_SIDED)} allreduce:8 idle:2 "
             "shm-pingpong:8 shm-stream:288k shm-posted-any:1000 shm-unexpected-any:1000 "
             "pair-allreduce:8 pair-allreduce:64k halo:2k halo:32k blocking:8 last-send:8 last-isend:8 "
             "overlap-send:1m overlap-recv:1m overlap-both:1m answer:2 answer-tail:2",

@@ -35,11 +35,14 @@ sets of cases:
   idle            MPI_Iprobe with 2 and with 200 connected peers (over verbs, 16)
   shared-memory   speed and deep queues within a node, against nemesis, ch4 and vader
   overlap         what 16 MiB costs ranks that compute, and how soon such a rank answers
-  all             targets, extras, applications, idle and overlap
+  windows         one-sided operations, locks and fences
+  node-windows    the same within a node, on created and allocated windows, against nemesis
+  all             all of the above
   sweep           latency and bandwidth against size, drawn as SVG
 
 single cases, as in stream:64k:
-  pingpong, stream, exchange, fresh, strided, put, allreduce :BYTES
+  pingpong, stream, exchange, fresh, strided, allreduce :BYTES
+  put, get, fetch, puts, lock-put, put-fence, lock-busy, each also as put-allocated is :BYTES
   pair-allreduce, halo, blocking, last-send, last-isend :BYTES
   overlap-send, overlap-recv, overlap-both :BYTES
   answer, answer-tail :MESSAGES

@@ -1,6 +1,6 @@
 //! Any stream from one peer, into an engine that has sends and receives under way.
 
-use ferry::engine::frame::{Frame, HEADER_LEN};
+use ferry::engine::frame::{Frame, HEADER_LEN, Verb, WindowFrame};
 use ferry::engine::{ANY, Envelope, Request};
 use ferry::transport::Signal;
 
@@ -11,10 +11,11 @@ use super::rig::{BYSTANDER, Rig, SUSPECT, eager, envelope};
 pub fn check(mut input: &[u8]) {
     let mut rig = Rig::with_pool(2);
     let (bystanders_send, id) = rig.send(BYSTANDER, 8, true, true);
+    let window = rig.open_window(100);
     let (mut receives, mut sends) = (Vec::new(), Vec::new());
     while let Some((&[action, a, b, c], rest)) = input.split_first_chunk() {
         input = rest;
-        match action % 12 {
+        match action % 14 {
             0 | 1 => drop(rig.feed(SUSPECT, input.split_off(..input.len().min(a.into())).unwrap())),
             2..=4 => drop(rig.feed(SUSPECT, &plausible_header(a, b, c))),
             5 => drop(rig.feed(SUSPECT, &vec![b; a.into()])),
@@ -35,6 +36,7 @@ pub fn check(mut input: &[u8]) {
                 rig.engine.cancel_send(SUSPECT, envelope(0, SUSPECT, 0), id, request);
             }
             10 => receives.pop().into_iter().for_each(|receive| withdraw(&mut rig, receive)),
+            11 | 12 => drop(rig.feed(SUSPECT, &plausible_window_frame(a, b, c))),
             _ if a == 0 => rig.engine.revoke(0, [1]),
             _ => drop(rig.engine.probe(Envelope { context: 0, source: ANY, tag: ANY })),
         }
@@ -42,6 +44,7 @@ pub fn check(mut input: &[u8]) {
     rig.signal(Signal::Lost(SUSPECT, "the input has ended".into()));
     receives.into_iter().for_each(|receive| withdraw(&mut rig, receive));
 
+    rig.end(window);
     assert!(rig.is_pending[bystanders_send.0]);
     rig.feed(BYSTANDER, &Frame::Matched { id }.encode());
     // The envelope is the sender's word, so the suspect may have used this one too.
@@ -73,4 +76,21 @@ fn plausible_header(kind_and_flags: u8, fields: u8, size: u8) -> [u8; HEADER_LEN
         header[1] = kind_and_flags >> 4 & 3;
     }
     header
+}
+
+/// A whole frame for bytes near the window.
+fn plausible_window_frame(verb: u8, offset: u8, len: u8) -> Vec<u8> {
+    let (flag, verb, len) =
+        (verb >= 128, Verb::ALL[usize::from(verb) % Verb::ALL.len()], usize::from(len % 32));
+    let (count, payload) = match verb {
+        Verb::Put => (0, vec![1; len]),
+        Verb::Piece(action) => {
+            let run =
+                [offset.into(), len as u64 | 2 << 32, i64::from(offset as i8) as u64].map(u64::to_le_bytes);
+            (1, [&vec![1; 2 * len * action.operands()], run.as_flattened()].concat())
+        }
+        _ => (len as u32, Vec::new()),
+    };
+    let frame = WindowFrame { window: 0, verb, count, flag, word: offset.into(), size: payload.len() };
+    [&Frame::Window(frame).encode()[..], &payload].concat()
 }

@@ -8,7 +8,7 @@ use ferry::card::{Card, Secret};
 use ferry::config::Settings;
 use ferry::engine::frame::Frame;
 use ferry::engine::{Endpoint, Engine, Envelope, Event, Host, Identity, Receive, Request};
-use ferry::memory::{Buffer, Lease, ReceiveBuffer, SendBuffer};
+use ferry::memory::{Buffer, Exposed, Lease, ReceiveBuffer, SendBuffer, Span};
 use ferry::stats::Stats;
 use ferry::transport::*;
 
@@ -144,6 +144,20 @@ impl RemoteMemory for Script {
     fn write_remote(&mut self, _: PeerId, _: &Region, _: Remote, id: u32, _: u16) {
         self.writes.push(id);
     }
+
+    fn open_window(&mut self, _: u16, _: Span) -> Option<u32> {
+        None
+    }
+
+    fn close_window(&mut self, _: u16) {}
+
+    fn pin_writable(&mut self, _: PeerId, _: &ReceiveBuffer) -> Option<Region> {
+        None
+    }
+
+    fn reach(&mut self, _: PeerId, _: Reach, _: Near<'_>) -> bool {
+        false
+    }
 }
 
 /// For each request: the source that it names, if it is a receive, and the scattered bytes that it has left.
@@ -164,6 +178,10 @@ impl Host for Ledger {
 
     fn unpack(&mut self, request: Request, from: &[u8]) {
         self.spend(request, from.len());
+    }
+
+    fn reduce(&mut self, _: u64, from: &[u8], into: &mut [u8]) {
+        into.copy_from_slice(from);
     }
 
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {
@@ -223,6 +241,15 @@ impl Rig {
         };
         rig.run();
         rig
+    }
+
+    /// Opens window 0. Ending the request checks that nothing beside it has been touched.
+    pub fn open_window(&mut self, len: usize) -> Request {
+        let (request, mut buffer) = self.lend::<true>(None, len, true);
+        // SAFETY: as for a buffer.
+        let span = unsafe { Span::new(buffer.bytes_mut().unwrap().as_mut_ptr(), len) };
+        self.engine.windows().0.open(0, Exposed::Fixed(span));
+        request
     }
 
     fn lend<const IS_WRITABLE: bool>(

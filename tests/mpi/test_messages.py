@@ -63,10 +63,12 @@ def test_threads_exchange_at_once(mpi):
 
 
 @mark.verbs
-def test_streams_cross_with_the_smallest_pools(mpi):
+@mark.parametrize("windows", ["on", "off"])
+def test_streams_cross_with_the_smallest_pools(mpi, windows):
     """What the guest has time for: streamed messages and strided packets, both ways at once."""
-    result = mpi.run("programs/one_sided", "among_messages", settings=SMALLEST | {"PIN_LIMIT": 0})
-    assert result.total("streamed_bytes") > 0 and result.total("rdma_bytes") == 0
+    settings = SMALLEST | {"PIN_LIMIT": 0, "WINDOWS": windows}
+    result = mpi.run("programs/one_sided", "among_messages", settings=settings)
+    assert result.total("streamed_bytes") > 0 == result.total("rdma_bytes") == result.total("window_direct_bytes")
 
 
 def test_eager_messages_longer_than_the_pools(mpi):
@@ -123,6 +125,13 @@ def test_communicators(mpi, cliques, settings):
 @default_and_slowly_smallest
 def test_one_sided(mpi, settings):
     result = mpi.run("programs/one_sided", "all", settings=settings)
+    assert mpi.transport == "mpich" or result.total("window_operations") > result.total("packets") == 0
+
+
+@default_and_slowly_smallest
+@mark.tcp
+def test_one_sided_in_the_packets_of_ch3(mpi, settings):
+    result = mpi.run("programs/one_sided", "all", settings=settings | {"WINDOWS": "off"})
     assert mpi.transport == "mpich" or result.total("packet_bytes") > 10 << 20
 
 

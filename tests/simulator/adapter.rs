@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use ferry::card::Card;
-use ferry::memory::{Lease, ReceiveBuffer, SendBuffer};
+use ferry::memory::{Lease, ReceiveBuffer, SendBuffer, Span};
 use ferry::stats::Stats;
 use ferry::transport::link::{Links, Tuning, Write};
 use ferry::transport::mailbox::Mailboxes;
@@ -35,6 +35,7 @@ pub struct Adapter {
     /// The end that the inbox was read at.
     reading: usize,
     clock: Cell<u64>,
+    window_key: Option<usize>,
 }
 
 impl Adapter {
@@ -44,7 +45,7 @@ impl Adapter {
             Tuning { credits: plan.credits as u32, rings: plan.rings, busy_chunks: plan.busy_chunks };
         let links = Links::new(MadeUpWire::new(rank, Rc::clone(&devices), &plan), tuning);
         let mailboxes = Mailboxes::new(fabric.borrow().segments[rank].clone(), plan.layout);
-        let (has_slept, appended, socket_room, inbox, reading, clock) = Default::default();
+        let (has_slept, appended, socket_room, inbox, reading, clock, window_key) = Default::default();
         Self {
             rank,
             fabric,
@@ -58,6 +59,7 @@ impl Adapter {
             inbox,
             reading,
             clock,
+            window_key,
         }
     }
 
@@ -231,7 +233,7 @@ impl Adapter {
     ) -> Option<Region> {
         self.link_end(peer)?;
         let start = address.filter(|_| !self.fabric.borrow_mut().chance(self.plan.refusal_share))?;
-        let pinned = Pinned { rank: self.rank, peer, addresses: start..start + len, is_exposed };
+        let pinned = Pinned { rank: self.rank, peer: Some(peer), addresses: start..start + len, is_exposed };
         let key = self.devices.borrow_mut().regions.insert(pinned) as u32;
         Some(Region { start: Remote { address: start as u64, key }, len, lease: Lease(key) })
     }
@@ -562,5 +564,24 @@ impl RemoteMemory for Adapter {
     fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16) {
         let write = Write { id, transfer, from: from.start, len: from.len, to };
         self.with_links(|links, signals| links.write_remote(peer, write, signals));
+    }
+
+    fn open_window(&mut self, _: u16, span: Span) -> Option<u32> {
+        let pinned = Pinned { rank: self.rank, peer: None, addresses: span.addresses(), is_exposed: true };
+        let is_allowed = !self.fabric.borrow_mut().chance(self.plan.refusal_share);
+        self.window_key = is_allowed.then(|| self.devices.borrow_mut().regions.insert(pinned));
+        self.window_key.map(|key| key as u32)
+    }
+
+    fn close_window(&mut self, _: u16) {
+        self.window_key.take().map(|key| self.devices.borrow_mut().regions.remove(key));
+    }
+
+    fn pin_writable(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
+        self.register(peer, buffer.address(), buffer.len(), false)
+    }
+
+    fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
+        self.link_end(peer).is_some() && self.with_links(|links, _| links.reach(peer, reach, near))
     }
 }

@@ -44,10 +44,18 @@ struct QueuePair {
     /// The words of a write into a ring that have yet to land, in any order.
     landing: Vec<(usize, u64)>,
     /// Carried out, and when each is acknowledged.
-    unacknowledged: VecDeque<(u64, Operation)>,
+    unacknowledged: VecDeque<(u64, Request)>,
+    /// Writes into a window, which may be acknowledged before they are in memory.
+    unplaced: Vec<(usize, Vec<u8>)>,
     /// The ids that hold a place in the send queue: until a completion at or after them has been polled.
     occupied: VecDeque<u32>,
     stream_bytes_posted: usize,
+}
+
+impl QueuePair {
+    fn place(&mut self) {
+        self.unplaced.drain(..).for_each(|(start, bytes)| store(start, &bytes));
+    }
 }
 
 /// A completion, with the bytes of a receive.
@@ -76,7 +84,8 @@ impl Port {
 /// Pinned memory of the user's.
 pub struct Pinned {
     pub rank: usize,
-    pub peer: PeerId,
+    /// A window is open to all.
+    pub peer: Option<PeerId>,
     pub addresses: Range<usize>,
     pub is_exposed: bool,
 }
@@ -116,7 +125,7 @@ impl Devices {
 
     pub fn create(&mut self, index: usize, rank: usize, peer: PeerId) {
         self.queue_pairs.resize_with(self.queue_pairs.len().max((index | 1) + 1), || None);
-        let (queued, landing, unacknowledged, occupied) = Default::default();
+        let (queued, landing, unacknowledged, unplaced, occupied) = Default::default();
         self.queue_pairs[index] = Some(QueuePair {
             rank,
             peer,
@@ -125,6 +134,7 @@ impl Devices {
             due: 0,
             landing,
             unacknowledged,
+            unplaced,
             occupied,
             stream_bytes_posted: 0,
         });
@@ -164,7 +174,7 @@ impl Devices {
             Source::Region(_, len) => assert!(*len <= self.plan.max_message, "a write is too long"),
             Source::Buffer(_) => {}
         }
-        if !matches!(source, Source::Region(..))
+        if operation.remote.is_none_or(|to| to.key & RING_KEY != 0)
             && let Some(word) = read(&source, &self.regions).first_chunk()
         {
             let header = Header::decode(u64::from_le_bytes(*word));
@@ -228,6 +238,9 @@ impl Devices {
         for index in 0..self.queue_pairs.len() {
             let Some(mut queue_pair) = self.queue_pairs[index].take() else { continue };
             self.acknowledge(index, &mut queue_pair);
+            if !queue_pair.unplaced.is_empty() && !queue_pair.is_broken && self.rng.u8(..16) == 0 {
+                queue_pair.place();
+            }
             if !queue_pair.queued.is_empty() && queue_pair.due <= self.now {
                 self.carry_out(index, &mut queue_pair);
                 queue_pair.due = self.now + self.rng.u64(..MAX_DELAY / 4);
@@ -237,8 +250,15 @@ impl Devices {
     }
 
     fn acknowledge(&mut self, index: usize, sender: &mut QueuePair) {
-        while let Some(&(_, operation)) = sender.unacknowledged.front().filter(|(due, _)| *due <= self.now) {
-            sender.unacknowledged.pop_front();
+        while let Some((_, Request { operation, source })) =
+            sender.unacknowledged.pop_front_if(|(due, _)| *due <= self.now)
+        {
+            // Later requests may pass a read.
+            if let Some(from) = operation.remote.filter(|_| operation.is_read) {
+                let into = addresses(&source, &self.regions).expect("a read is never inline");
+                store(into.start, &read(&Source::Region(from, into.len()), &self.regions));
+                self.tally.push("read of a window");
+            }
             let done = (Some(index), Completion::Done(sender.peer, operation.id), Vec::new());
             if operation.is_signalled {
                 self.ports[sender.rank].complete(done);
@@ -268,6 +288,10 @@ impl Devices {
             return self.tally.push("receiver not ready");
         }
         self.motion += 1;
+        let is_window = |to: Remote| self.regions.get(to.key as usize).is_some_and(|it| it.peer.is_none());
+        if operation.is_read || !operation.remote.is_some_and(is_window) {
+            sender.place();
+        }
         let completion = match (operation.remote, operation.immediate) {
             (None, None) => {
                 self.ports[rank].free_buffers.pop().map(|slot| Completion::Received(peer, slot, bytes.len()))
@@ -286,17 +310,23 @@ impl Devices {
                 }
                 None
             }
+            (Some(to), None) if is_window(to) => {
+                let start = self.check_region(rank, None, to, bytes.len());
+                sender.unplaced.extend((!operation.is_read).then(|| (start, bytes.clone())));
+                self.tally.extend((!operation.is_read).then_some("write into a window"));
+                None
+            }
             (Some(to), word) => {
-                self.write_region(rank, peer, to, &bytes);
+                store(self.check_region(rank, Some(peer), to, bytes.len()), &bytes);
                 word.map(|word| Completion::WriteImmediate(peer, word))
             }
         };
         if let Some(completion) = completion {
             self.ports[rank].complete((Some(index ^ 1), completion, bytes));
         }
-        sender.queued.pop_front();
+        let request = sender.queued.pop_front().expect("there is a request");
         let earliest = sender.unacknowledged.back().map_or(0, |&(due, _)| due);
-        sender.unacknowledged.push_back((earliest.max(self.now + self.rng.u64(..MAX_DELAY)), operation));
+        sender.unacknowledged.push_back((earliest.max(self.now + self.rng.u64(..MAX_DELAY)), request));
     }
 
     /// Lands some of a write's words. True if those were the last.
@@ -317,31 +347,39 @@ impl Devices {
         left == 0
     }
 
-    fn write_region(&mut self, rank: usize, peer: PeerId, to: Remote, bytes: &[u8]) {
-        let (region, start) =
-            (self.regions.get(to.key as usize).expect("a write into no region"), to.address as usize);
+    fn check_region(&self, rank: usize, peer: Option<PeerId>, to: Remote, len: usize) -> usize {
+        let region = self.regions.get(to.key as usize).expect("a request for no region");
         assert!(
             region.is_exposed && (region.rank, region.peer) == (rank, peer),
-            "a write into another's region"
+            "a request for another's region"
         );
-        assert!(region.addresses.start <= start && start + bytes.len() <= region.addresses.end);
-        // SAFETY: the bytes lie in a region, and so in a receive's buffer, which lasts as long as the run.
-        unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).copy_from(bytes.as_ptr(), bytes.len()) };
+        addresses(&Source::Region(to, len), &self.regions).expect("it is not inline").start
+    }
+}
+
+fn addresses(source: &Source, regions: &Slab<Pinned>) -> Option<Range<usize>> {
+    match *source {
+        Source::Copied(_) => None,
+        Source::Buffer(ref addresses) => Some(addresses.clone()),
+        Source::Region(Remote { address, key }, len) => {
+            let (region, start) = (regions.get(key as usize).expect("a key of no region"), address as usize);
+            assert!(region.addresses.start <= start && start + len <= region.addresses.end);
+            Some(start..start + len)
+        }
     }
 }
 
 fn read(source: &Source, regions: &Slab<Pinned>) -> Vec<u8> {
-    let addresses = match *source {
-        Source::Copied(ref bytes) => return bytes.clone(),
-        Source::Buffer(ref addresses) => addresses.clone(),
-        Source::Region(Remote { address, key }, len) => {
-            let (region, start) =
-                (regions.get(key as usize).expect("a write from no region"), address as usize);
-            assert!(region.addresses.start <= start && start + len <= region.addresses.end);
-            start..start + len
-        }
-    };
-    // SAFETY: the bytes lie in a pool or in a send's buffer, both of which last as long as the run.
-    unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(addresses.start), addresses.len()) }
-        .into()
+    match (source, addresses(source, regions)) {
+        (Source::Copied(bytes), _) => bytes.clone(),
+        // SAFETY: the bytes lie in a pool, a window or a request's buffer, all of which last as long as the run.
+        (_, it) => it.map_or(Vec::new(), |it| unsafe {
+            std::slice::from_raw_parts(std::ptr::with_exposed_provenance(it.start), it.len()).into()
+        }),
+    }
+}
+
+fn store(start: usize, bytes: &[u8]) {
+    // SAFETY: as in `read`.
+    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(start).copy_from(bytes.as_ptr(), bytes.len()) };
 }

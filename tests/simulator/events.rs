@@ -100,6 +100,7 @@ impl World {
                 }
             }
             Event::Absent { .. } => unreachable!("the fabric reports none"),
+            Event::Operated { .. } | Event::WindowNews => panic!("news of no window"),
         }
     }
 
@@ -124,7 +125,7 @@ impl World {
                 message.to
             }
             Purpose::Packet { to } => to,
-            Purpose::Receive { .. } => panic!("a receive ended as a send"),
+            Purpose::Receive { .. } | Purpose::Window => panic!("something else ended as a send"),
         };
         assert!(is_ok || self.is_broken[rank][to], "a send from rank {rank} to {to} failed, with no fault");
         self.tally.note(if is_ok { "send" } else { "failed send" });

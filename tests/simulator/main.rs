@@ -18,6 +18,9 @@ mod plan;
 mod program;
 mod segment;
 mod stream;
+mod window_model;
+mod window_script;
+mod windows;
 mod wire;
 mod world;
 
@@ -86,6 +89,15 @@ fn chosen_seeds() -> Option<Range<u64>> {
     Some(seeds.unwrap_or_else(|| panic!("FERRY_SEEDS={text} is not valid: expected SEED or FIRST..END")))
 }
 
+impl Tally {
+    fn expect(&self, seeds: Range<u64>, expected: &[&str]) {
+        println!("seeds {seeds:?}: {:#?}", self.0);
+        for what in expected.iter().filter(|_| seeds == USUAL_SEEDS) {
+            assert!(self.0.get(what).is_some_and(|&count| count >= 100), "too few of: {what}");
+        }
+    }
+}
+
 fn run(seed: u64) -> Tally {
     std::panic::catch_unwind(|| World::new(seed).run())
         .unwrap_or_else(|_| panic!("replay this with FERRY_SEEDS={seed}: {:?}", World::new(seed).plan))
@@ -95,12 +107,18 @@ fn run(seed: u64) -> Tally {
 fn seeds_agree_with_the_model() {
     let (seeds, mut total) = (chosen_seeds().unwrap_or(USUAL_SEEDS), Tally::default());
     seeds.clone().flat_map(|seed| run(seed).0).for_each(|(what, count)| total.add(what, count));
-    println!("seeds {seeds:?}: {:#?}", total.0);
-    if seeds == USUAL_SEEDS {
-        for what in EXPECTED {
-            assert!(total.0.get(what).is_some_and(|&count| count >= 100), "too few of: {what}");
-        }
+    total.expect(seeds, &EXPECTED);
+}
+
+#[test]
+fn window_seeds_agree_with_the_model() {
+    let (seeds, mut total) = (chosen_seeds().unwrap_or(USUAL_SEEDS), Tally::default());
+    for seed in seeds.clone() {
+        let tally = std::panic::catch_unwind(|| windows::run(seed));
+        let tally = tally.unwrap_or_else(|_| panic!("replay this with FERRY_SEEDS={seed}"));
+        tally.0.into_iter().for_each(|(what, count)| total.add(what, count));
     }
+    total.expect(seeds, &windows::EXPECTED);
 }
 
 #[test]

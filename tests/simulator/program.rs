@@ -1,6 +1,7 @@
 //! The MPI library's part: a rank's requests, their memory, and what it knows of the other ranks.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
@@ -8,13 +9,14 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use ferry::card::{Card, Secret};
 use ferry::config::Settings;
-use ferry::engine::{ANY, Endpoint, Engine, Envelope, Host, Identity, Request};
+use ferry::engine::{ANY, Block, Endpoint, Engine, Envelope, Host, Identity, Request};
 use ferry::memory::Buffer;
 use ferry::transport::{Caller, PeerId};
 
 use crate::adapter::Adapter;
 use crate::fabric::Fabric;
 use crate::model::IGNORED_TAG_BIT;
+use crate::window_model;
 
 pub type Rank = Engine<Adapter, Program>;
 
@@ -26,6 +28,7 @@ pub enum Purpose {
     Send { message: usize, is_sync: bool },
     Packet { to: usize },
     Receive { pattern: Envelope },
+    Window,
 }
 
 pub struct Operation {
@@ -68,6 +71,8 @@ pub struct Program {
     pub links: Vec<Link>,
     /// The engine's handle and the model's number for each message that a matched probe has taken.
     pub probed: Vec<(usize, usize)>,
+    /// What is left of each scattered target.
+    pub layouts: Vec<VecDeque<Block>>,
     /// Then only its datatypes may be used.
     pub is_computing: bool,
     fails_wildcards: bool,
@@ -84,6 +89,7 @@ impl Program {
             operations: Vec::new(),
             links: vec![Link::default(); plan.ranks],
             probed: Vec::new(),
+            layouts: Vec::new(),
             is_computing: false,
             fails_wildcards: plan.fails_wildcards,
             is_one_job: plan.is_one_job,
@@ -160,6 +166,22 @@ impl Host for Program {
 
     fn unpack(&mut self, request: Request, from: &[u8]) {
         self.operations[request.0].next_bytes(from.len()).copy_from_slice(from);
+    }
+
+    fn locate(&mut self, request: Request, mut most: usize, blocks: &mut [Block]) -> usize {
+        let (layout, mut count) = (&mut self.layouts[request.0], 0);
+        while let Some(next) = layout.front_mut().filter(|_| most > 0 && count < blocks.len()) {
+            let len = next.len.min(most);
+            blocks[count] = Block { len, ..*next };
+            (next.offset, next.len) = (next.offset + len as u64, next.len - len);
+            (count, most) = (count + 1, most - len);
+            layout.pop_front_if(|it| it.len == 0);
+        }
+        count
+    }
+
+    fn reduce(&mut self, recipe: u64, from: &[u8], into: &mut [u8]) {
+        window_model::reduce(recipe, from, into);
     }
 
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool {

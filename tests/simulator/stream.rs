@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferry::engine::frame::{Frame, HEADER_LEN};
+use ferry::engine::frame::{Frame, HEADER_LEN, WindowFrame};
 
 /// A point in the stream at which matching can happen.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +70,7 @@ impl Stream {
             Frame::Eager { size, .. }
             | Frame::Data { size, .. }
             | Frame::Packet { size }
+            | Frame::Window(WindowFrame { size, .. })
             | Frame::Recalled { size, .. } => header_end + size,
             _ => header_end,
         };

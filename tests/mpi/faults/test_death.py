@@ -72,8 +72,10 @@ def test_many_losses_take_a_few_lines(mpi):
 @pytest.mark.parametrize(
     "scenario", ["unrelated_calls", "pending_operations", "held_lock", "queued_lock", "exposure"]
 )
-def test_a_window_fails_only_what_needs_the_dead(mpi, scenario):
-    assert_survived(run_with_death(mpi, scenario, "unnoticed", program="faults/window_death", ranks=3))
+@pytest.mark.parametrize("windows", ["on", pytest.param("off", marks=pytest.mark.tcp)])
+def test_a_window_fails_only_what_needs_the_dead(mpi, scenario, windows):
+    options = {"program": "faults/window_death", "ranks": 3, "settings": {"WINDOWS": windows}}
+    assert_survived(run_with_death(mpi, scenario, "unnoticed", **options))
 
 
 # In two cliques, rank 3 shares memory with the victim, and ranks 0 and 2 with each other.

@@ -17,6 +17,6 @@ def test_soak(mpi, seconds):
     result = mpi.run("faults/soak", "soak", seconds, SEED, ranks=3, preload=LEDGER, timeout=seconds + 120)
     print("", result.stdout, *result.log("stats"), sep="\n")
     assert not result.log("warn"), result
-    for path in ("eager_messages", "streamed_bytes", "packets"):
+    for path in ("eager_messages", "streamed_bytes", "window_operations"):
         assert result.total(path) > 0, result
     assert (result.total("rdma_bytes") > 0) == (mpi.transport == "verbs"), result

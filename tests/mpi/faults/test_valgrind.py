@@ -21,10 +21,7 @@ NO_PLUGINS = {"HWLOC_PLUGINS_PATH": "/nonexistent"}
 @pytest.mark.parametrize("over", [pytest.param("tcp", marks=pytest.mark.tcp), heavy_on("verbs", "verbs")])
 @pytest.mark.parametrize("traffic", ["message_rounds", "one_sided_rounds"])
 def test_random_traffic_under_valgrind(mpi, over, traffic):
-    # CH3 hands over one-sided packets whose unused fields it has never set.
-    undefined = "no" if traffic == "one_sided_rounds" else "yes"
-    inner = [*VALGRIND, f"--undef-value-errors={undefined}"]
-    result = mpi.run("faults/soak", traffic, 10, 1, inner=inner, env=NO_PLUGINS)
+    result = mpi.run("faults/soak", traffic, 10, 1, inner=VALGRIND, env=NO_PLUGINS)
     assert set(result.transports) == {over}
     reports = [report.read_text() for report in mpi.folder.glob("valgrind.*")]
     assert len(reports) == 2

@@ -113,8 +113,15 @@ static void held_lock(void)
         die();
     }
     start_clock();
+    long long operations = pvar("ferry_window_operations");
     MPI_Get(&value, 1, MPI_INT, HEALTHY, 0, 1, MPI_INT, window);
-    expect_failure(MPI_Win_unlock(HEALTHY, window));
+    /* CH3 cannot take a lock from the dead. */
+    if (pvar("ferry_window_operations") == operations) {
+        expect_failure(MPI_Win_unlock(HEALTHY, window));
+    } else {
+        CHECK_EQ(MPI_Win_unlock(HEALTHY, window), MPI_SUCCESS);
+        CHECK_EQ(value, 100 + HEALTHY);
+    }
     set_flag("done");
 }
 

@@ -1,4 +1,4 @@
-/* One-sided operations, which travel as CH3 packets. Each rank works on its right neighbour's window. */
+/* One-sided operations. Each rank works on its right neighbour's window. */
 #include "payloads.h"
 
 /* In 64-bit words. The long count is above every eager limit, and above CH3's unit of accumulation. */
