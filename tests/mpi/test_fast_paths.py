@@ -14,6 +14,11 @@ def test_performance_variables_follow_the_traffic(mpi):
     assert (result.total("pinned_peak") > 34 << 20) == (mpi.transport == "verbs")
 
 
+@mark.verbs
+def test_every_short_message_takes_a_ring_whose_reader_stays_awake(mpi):
+    mpi.run("programs/counters", "rings", settings={"BACKGROUND": "off", "YIELD": "off"})
+
+
 def test_blocking_receives_skip_the_queues(mpi):
     result = mpi.run("programs/blocking", "all", ranks=3)
     queued = int(re.search(r"queued (\d+) of 40", result.stdout)[1])

@@ -1,4 +1,4 @@
-"""Background progress, waits that sleep, and the budget for unexpected messages: under both hosts, on every wire."""
+"""Background progress, waits that sleep, and the budget for unexpected messages, on each host and wire."""
 
 import re
 
@@ -110,7 +110,8 @@ def test_a_message_gets_past_those_that_are_held(job):
 
 @everywhere
 def test_a_program_that_relies_on_buffering_ends_with_one_notice(job):
-    result = job("budget", "both_send_first", 4000, 600 if job.wire == "verbs" else 4000, settings={"UNEXPECTED_LIMIT": "64k"})
+    count = 600 if job.wire == "verbs" else 4000
+    result = job("budget", "both_send_first", 4000, count, settings={"UNEXPECTED_LIMIT": "64k"})
     [notice] = result.log("warn")
     assert "unexpected_limit" in notice.lower() and result.total("held_messages") > 0
 

@@ -111,6 +111,9 @@ int main(int argc, char **argv)
     descriptors_before_init = open_descriptors();
     if (argc > 2 && !strcmp(argv[2], "early"))
         close_standard_streams();
+    /* Its thread would write before the panic. */
+    if (argc > 1 && !strcmp(argv[1], "panic") && !strcmp(getenv("PMI_RANK"), "1"))
+        setenv("MPIR_CVAR_NEMESIS_FERRY_BACKGROUND", "off", 1);
     return RUN_SCENARIOS(argc, argv, SCENARIO(closed_streams), SCENARIO(child_descriptors),
                          SCENARIO(counter_in_a_signal_handler), SCENARIO(panic));
 }

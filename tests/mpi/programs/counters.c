@@ -149,8 +149,10 @@ static void rings(void)
 {
     ping_pong(200);
     long long writes = GROWTH("ferry_ring_writes", ping_pong(100));
+    /* A ring pauses while its reader sleeps, or leaves it to the thread. */
+    bool never_pauses = getenv("MPIR_CVAR_NEMESIS_FERRY_BACKGROUND") && getenv("MPIR_CVAR_NEMESIS_FERRY_YIELD");
     if (on_verbs())
-        CHECK_IS(writes, >=, 200);
+        CHECK_IS(writes, >=, never_pauses ? 200 : 1);
     else
         CHECK_EQ(writes, 0);
 }
