@@ -25,7 +25,7 @@ typedef struct {
     const void *expected;
 } access_t;
 
-#define NO_DATA { NULL, 0, MPI_BYTE }
+#define NOTHING { NULL, 0, MPI_BYTE }
 #define TARGET .target = { (void *) displacement, count, type },.rank = rank
 
 static size_t list_target(void *request, size_t most, FerryBlock * blocks, size_t room)
@@ -281,20 +281,20 @@ FERRY_INLINE int operate(const window_t * window, const access_t * access, MPIR_
 
 FERRY_INLINE int put(DATA(operand), PLACE, MPIR_Win * win, MPIR_Request ** request)
 {
-    access_t access = { FERRY_ACTION_PUT,.operand = {PASS(operand)},.result = NO_DATA, TARGET };
+    access_t access = { FERRY_ACTION_PUT,.operand = {PASS(operand)},.result = NOTHING, TARGET };
     return operate(our_window(win), &access, request);
 }
 
 FERRY_INLINE int get(RESULT, PLACE, MPIR_Win * win, MPIR_Request ** request)
 {
-    access_t access = { FERRY_ACTION_GET,.operand = NO_DATA,.result = {PASS(result)}, TARGET };
+    access_t access = { FERRY_ACTION_GET,.operand = NOTHING,.result = {PASS(result)}, TARGET };
     return operate(our_window(win), &access, request);
 }
 
 /* With MPI_NO_OP the operand's arguments may be anything. */
 static int accumulate(DATA(operand), data_t * result, PLACE, MPI_Op op, MPIR_Win * win, MPIR_Request ** request)
 {
-    access_t access = {.op = op,.operand = {PASS(operand)},.result = NO_DATA, TARGET };
+    access_t access = {.op = op,.operand = {PASS(operand)},.result = NOTHING, TARGET };
     if (op == MPI_NO_OP)
         access.action = FERRY_ACTION_FETCH, access.operand = access.result;
     else if (op == MPI_REPLACE)

@@ -125,6 +125,7 @@ fn a_long_stream_of_data_lets_other_frames_through() {
 /// The suspect owes a grant for its send 1 and has been granted transfer 1. The bystander has been granted transfer 0.
 fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Vec<Event>) {
     let mut rig = Rig::with_pool(4);
+    let window = rig.open_window(0);
     let innocent = rig.post(envelope(0, BYSTANDER, 0), 5, true);
     let frame = Frame::Offer {
         envelope: envelope(0, BYSTANDER, 0),
@@ -146,6 +147,7 @@ fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Ve
 
     rig.feed(BYSTANDER, &[&Frame::Data { transfer: 0, size: 5 }.encode()[..], b"hello"].concat());
     assert_eq!(rig.received(innocent), b"hello");
+    rig.end(window);
     assert!(!rig.is_pending.contains(&true), "{what}");
     assert_eq!((rig.engine.audit(), rig.engine.transport().leases), (Ok(0), 0), "{what}");
 }

@@ -20,7 +20,9 @@ def test_every_short_message_takes_a_ring_whose_reader_stays_awake(mpi):
 
 
 def test_blocking_receives_skip_the_queues(mpi):
-    result = mpi.run("programs/blocking", "all", ranks=3)
+    mpi.run("programs/blocking", "all", ranks=3)
+    # The thread would queue what arrives while the receiver is away.
+    result = mpi.run("programs/blocking", "all", ranks=3, settings={"BACKGROUND": "off"})
     queued = int(re.search(r"queued (\d+) of 40", result.stdout)[1])
     # Over verbs, only a rank that has its core to itself looks beyond a ring.
     assert mpi.transport == "verbs" or queued < 10

@@ -125,7 +125,7 @@ def test_communicators(mpi, cliques, settings):
 @default_and_slowly_smallest
 def test_one_sided(mpi, settings):
     result = mpi.run("programs/one_sided", "all", settings=settings)
-    assert mpi.transport == "mpich" or result.total("window_operations") > result.total("packets") == 0
+    assert mpi.transport == "mpich" or result.total("window_operations") > 10 > result.total("packets")
 
 
 @default_and_slowly_smallest

@@ -54,7 +54,8 @@ def test_they_are_streamed_where_that_is_forbidden(mpi):
 
 
 def test_a_sleeping_neighbour_holds_up_no_other(mpi):
-    assert on_one_node(mpi, PROGRAM, "past_a_sleeper", ranks=3).total("buffer_stalls") > 0
+    result = on_one_node(mpi, PROGRAM, "past_a_sleeper", ranks=3, settings={"BACKGROUND": "off"})
+    assert result.total("buffer_stalls") > 0
 
 
 @mark.parametrize("ranks", [24, param(128, marks=mark.heavy), param(256, marks=mark.heavy)])

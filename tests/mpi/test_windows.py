@@ -9,6 +9,11 @@ WINDOW_BYTES = 320_000
 each_flavour = mark.parametrize("flavour", ["created", "allocated", "dynamic"])
 
 
+def is_ferrys(result):
+    """CH3 sends only the packets that close each connection."""
+    return result.total("window_operations") > 100 > result.total("packets")
+
+
 def pinned(result):
     return [int(it) >= WINDOW_BYTES for it in re.findall(r"pinned=(\S+)", result.stdout)]
 
@@ -17,7 +22,7 @@ def pinned(result):
 def test_across_nodes(mpi, flavour):
     result = mpi.run(PROGRAM, "all", flavour, ranks=3 if mpi.transport == "tcp" else 2)
     is_direct = mpi.transport == "verbs" and flavour != "dynamic"
-    assert result.total("window_operations") > 0 == result.total("packets") and not result.log("warn")
+    assert is_ferrys(result) and not result.log("warn")
     assert (result.total("window_direct_bytes") >= 2 * WINDOW_BYTES) == is_direct
     assert set(pinned(result)) == {is_direct}
 
@@ -27,7 +32,7 @@ def test_across_nodes(mpi, flavour):
 @mark.parametrize("cliques", [param(1, id="node"), param(2, id="mixed")])
 def test_with_neighbours(mpi, flavour, cliques):
     result = mpi.run(PROGRAM, "all", flavour, ranks=4, cliques=cliques)
-    assert result.total("window_operations") > 0 == result.total("packets") and not result.log("warn")
+    assert is_ferrys(result) and not result.log("warn")
 
 
 @mark.tcp
@@ -52,4 +57,4 @@ def test_memory_that_cannot_be_pinned_is_reached_by_frames(mpi):
 def test_one_rank_that_declines_leaves_the_window_to_ch3(mpi):
     decline = ["sh", "-c", '[ "$PMI_RANK" = 0 ] || export MPIR_CVAR_NEMESIS_FERRY_WINDOWS=off; exec "$@"', "sh"]
     result = mpi.run(PROGRAM, "atomicity,exclusion", "created", inner=decline)
-    assert result.total("packets") > 0 == result.total("window_operations")
+    assert result.total("packets") > 100 and result.total("window_operations") == 0

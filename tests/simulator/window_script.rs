@@ -32,6 +32,8 @@ pub struct Member {
     /// Its memory, once every operation that has been started has taken effect.
     pub model: Vec<u8>,
     pub has_news: bool,
+    /// For the report on a script that is stuck.
+    pub wait: Option<(Option<usize>, Completion)>,
 }
 
 pub struct Job {
@@ -127,6 +129,7 @@ impl Script<'_> {
     /// It looks again only when it is told to.
     async fn wait(&self, other: Option<usize>, wanted: Completion) -> Result<(), Fault> {
         let (peer, mut is_first) = (other.map(|it| self.peer(it)), true);
+        self.job.borrow_mut().members[self.rank].wait = Some((other, wanted));
         let outcome = poll_fn(|_| {
             let has_news = std::mem::take(&mut self.job.borrow_mut().members[self.rank].has_news);
             match std::mem::take(&mut is_first) || has_news {
@@ -135,6 +138,7 @@ impl Script<'_> {
             }
         });
         let outcome = outcome.await;
+        self.job.borrow_mut().members[self.rank].wait = None;
         if outcome == Err(Fault::Lost) {
             let is_dead = self.job.borrow().fabric.borrow().is_dead.clone();
             assert!(other.map_or(is_dead.contains(&true), |it| is_dead[it]), "a wait failed, with no death");
@@ -145,6 +149,7 @@ impl Script<'_> {
 
     async fn dawdle(&mut self) {
         let mut rounds = 0..pick(&mut self.rng, &[0, 0, 0, 2, 20]);
+        self.job.borrow().fabric.borrow_mut().motion += 1;
         poll_fn(|_| rounds.next().map_or(Poll::Ready(()), |_| Poll::Pending)).await;
     }
 
@@ -228,10 +233,10 @@ impl Script<'_> {
             owner,
         };
         let (windows, mut tools) = engine.windows();
-        if let (Some(owner), true) =
-            (owner, windows.operate(&mut tools, WINDOW, peer, operation).0.is_ready())
-        {
-            engine.host().operations[owner.0].is_pending = false;
+        if let Poll::Ready(outcome) = windows.operate(&mut tools, WINDOW, peer, operation).0 {
+            owner.into_iter().for_each(|it| engine.host().operations[it.0].is_pending = false);
+            assert!(outcome.is_ok() || job.fabric.borrow().is_dead[target], "{outcome:?}");
+            self.pending.pop_if(|_| outcome.is_err());
         }
     }
 

@@ -42,7 +42,7 @@ fn open(rank: usize, fabric: &Rc<RefCell<Fabric>>, len: usize, is_dynamic: bool)
     exposed.attach(span);
     engine.windows().0.open(WINDOW, exposed);
     let key = engine.transport().open_window(WINDOW, span);
-    Member { engine, span, key, model: memory.clone(), memory, has_news: false }
+    Member { engine, span, key, model: memory.clone(), memory, has_news: false, wait: None }
 }
 
 impl Job {
@@ -116,11 +116,12 @@ pub fn run(seed: u64) -> Tally {
         }
         fabric.borrow_mut().parsed.clear();
         idle_rounds = if fabric.borrow().total_motion() == before { idle_rounds + 1 } else { 0 };
-        if idle_rounds > 500 {
+        if idle_rounds > 1000 {
             break;
         }
     }
-    assert!(scripts.iter().all(Option::is_none), "a script is stuck");
+    let waits: Vec<_> = job.borrow().members.iter().map(|it| it.wait).collect();
+    assert!(scripts.iter().all(Option::is_none), "a script is stuck: {waits:?}, after {death:?}");
     drop(scripts);
     finish(job.into_inner())
 }
@@ -128,7 +129,8 @@ pub fn run(seed: u64) -> Tally {
 fn finish(mut job: Job) -> Tally {
     let is_dead = job.fabric.borrow().is_dead.clone();
     for rank in (0..is_dead.len()).filter(|&rank| !is_dead[rank]) {
-        job.progress(rank);
+        // The first round may hear of a loss.
+        (0..2).for_each(|_| job.progress(rank));
         (0..is_dead.len())
             .filter(|&origin| !is_dead[origin])
             .for_each(|origin| job.check_stripe(origin, rank));

@@ -121,6 +121,7 @@ static void held_lock(void)
     } else {
         CHECK_EQ(MPI_Win_unlock(HEALTHY, window), MPI_SUCCESS);
         CHECK_EQ(value, 100 + HEALTHY);
+        expect_failure(MPI_Win_lock(MPI_LOCK_SHARED, VICTIM, 0, window));
     }
     set_flag("done");
 }
@@ -132,6 +133,7 @@ static void queued_lock(void)
     if (rank == VICTIM) {
         serve_until("locked");
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, HEALTHY, 0, window);
+        usleep(50000);
         die();
     }
     if (rank == HEALTHY) {

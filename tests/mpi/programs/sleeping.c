@@ -67,7 +67,7 @@ static void every_wait(void)
 /* By then a sleep would last 50 ms if nothing ended it. Each prints how late it was. */
 static void report_lateness(double since)
 {
-    printf("%s late=%.6f\n", scenario, now() - since);
+    dprintf(STDOUT_FILENO, "%s late=%.6f\n", scenario, now() - since);
 }
 
 static void woken_by_message(void)

@@ -231,7 +231,7 @@ static void pinning(void)
     MPI_Barrier(WORLD);
     long long before = pvar("ferry_pinned_bytes");
     open_window();
-    printf("pinned=%lld\n", pvar("ferry_pinned_bytes") - before);
+    dprintf(STDOUT_FILENO, "pinned=%lld\n", pvar("ferry_pinned_bytes") - before);
     close_window();
     CHECK_IS(pvar("ferry_pinned_bytes") - before, <, WORDS * sizeof *exposed);
 }
