@@ -29,7 +29,8 @@ static uint32_t peer_of(const window_t * window, int rank)
 static int end_access(window_t * window, enum MPIDI_RMA_states next, int error)
 {
     window->win->states.access_state = next;
-    ferry_window_end_epoch(window->id);
+    if (next != MPIDI_RMA_PER_TARGET)
+        ferry_window_end_epoch(window->id);
     return ordered(error);
 }
 
@@ -152,18 +153,26 @@ static int await_grant_if_mapped(const window_t * window, int rank)
     return is_mapped ? await_goal(window, rank, FERRY_GOAL_ACCESS, 0) : MPI_SUCCESS;
 }
 
-/* A lock waits for the grants of earlier ones, so that a program which takes its locks in order cannot deadlock. */
+static _Thread_local struct {
+    const window_t *window;
+    int rank;
+} last_lock;
+
+/* A lock waits for the grant of its thread's last, so that a program which takes its locks in order cannot deadlock. */
 int MPID_Win_lock(int type, int rank, int assertion, MPIR_Win * win)
 {
     BEGIN(Win_lock, is_between_epochs(win) || win->states.access_state == MPIDI_RMA_PER_TARGET,
           "a lock came within another kind of epoch", type, rank, assertion, win);
-    int error = win->lock_epoch_count > 0 ? await_goal(window, EVERY_TARGET, FERRY_GOAL_ACCESS, 0) : MPI_SUCCESS;
-    if (error || (error = contact_member(window, rank)))
+    if (win->lock_epoch_count > 0 && last_lock.window == window && last_lock.rank < win->comm_ptr->local_size)
+        await_goal(window, last_lock.rank, FERRY_GOAL_ACCESS, 0);
+    int error = contact_member(window, rank);
+    if (error)
         return error;
     FerryLock kind = assertion & MPI_MODE_NOCHECK ? FERRY_LOCK_UNCHECKED :
         type == MPI_LOCK_SHARED ? FERRY_LOCK_SHARED : FERRY_LOCK_EXCLUSIVE;
     if (!ferry_window_lock(window->id, peer_of(window, rank), kind))
         return sync_error("this target is locked already");
+    last_lock.window = window, last_lock.rank = rank;
     win->lock_epoch_count++;
     win->states.access_state = MPIDI_RMA_PER_TARGET;
     error = await_grant_if_mapped(window, rank);
@@ -174,6 +183,12 @@ int MPID_Win_lock(int type, int rank, int assertion, MPIR_Win * win)
 static int serve_others(const window_t * window, int rank)
 {
     return rank == EVERY_TARGET || is_own_rank(window, rank) ? MPID_nem_ferry_test_progress(false) : MPI_SUCCESS;
+}
+
+/* For a call that a program may spin on, and that is too quick to poll each time. The thread may be off, or paused. */
+FERRY_INLINE int serve_now_and_then(window_t * window)
+{
+    return unlikely(++window->quick_calls % POLL_INTERVAL == 0) ? MPID_nem_ferry_test_progress(false) : MPI_SUCCESS;
 }
 
 static int await_ticket(const window_t * window, int rank, FerryGoal goal, uint64_t (*begin) (uint16_t, uint32_t))
@@ -187,6 +202,8 @@ static int await_ticket(const window_t * window, int rank, FerryGoal goal, uint6
 int MPID_Win_unlock(int rank, MPIR_Win * win)
 {
     BEGIN(Win_unlock, win->states.access_state == MPIDI_RMA_PER_TARGET, "an unlock needs a lock", rank, win);
+    if (last_lock.rank == rank && last_lock.window == window)
+        last_lock.window = NULL;
     int error = await_ticket(window, rank, FERRY_GOAL_REMOTE, ferry_window_unlock);
     return end_access(window, --win->lock_epoch_count > 0 ? MPIDI_RMA_PER_TARGET : MPIDI_RMA_NONE, error);
 }
@@ -217,12 +234,12 @@ static uint64_t take_ticket(uint16_t window, uint32_t peer ATTRIBUTE((unused)))
     return ferry_window_ticket(window);
 }
 
-FERRY_INLINE int flush(const window_t * window, int rank, FerryGoal goal)
+FERRY_INLINE int flush(window_t * window, int rank, FerryGoal goal)
 {
     if (rank != EVERY_TARGET && !window->is_dynamic && is_own_rank(window, rank))
         return serve_others(window, rank);
     if (rank != EVERY_TARGET && is_mapped_neighbour(window, rank) && !is_lost(member(window, rank)))
-        return MPI_SUCCESS;
+        return serve_now_and_then(window);
     return ordered(await_ticket(window, rank, goal, goal == FERRY_GOAL_LOCAL ? take_ticket : ferry_window_flush));
 }
 
@@ -250,9 +267,8 @@ int MPID_Win_flush_local_all(MPIR_Win * win)
     return flush(window, EVERY_TARGET, FERRY_GOAL_LOCAL);
 }
 
-/* With no thread, this is all that a rank which polls its own window calls. */
 int MPID_Win_sync(MPIR_Win * win)
 {
     BEGIN(Win_sync, is_passive(win), "a sync needs a lock", win);
-    return flags.background ? MPI_SUCCESS : ordered(serve_others(window, EVERY_TARGET));
+    return ordered(flags.background ? serve_now_and_then(window) : serve_others(window, EVERY_TARGET));
 }

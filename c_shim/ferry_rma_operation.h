@@ -215,8 +215,19 @@ int hand_to_ferry(const window_t * window, const access_t * access, const place_
         return outcome == FERRY_OUTCOME_DONE ? MPI_SUCCESS : outcome_error(window, access->rank, outcome);
     }
     if (waiting >= MOST_WAITING)
-        return await_goal(window, access->rank, FERRY_GOAL_LOCAL, ferry_window_ticket(window->id) - MOST_WAITING / 2);
-    return waiting % POLL_INTERVAL == POLL_INTERVAL - 1 ? MPID_Progress_poke() : MPI_SUCCESS;
+        error = await_goal(window, access->rank, FERRY_GOAL_LOCAL, ferry_window_ticket(window->id) - MOST_WAITING / 2);
+    else if (waiting % POLL_INTERVAL == POLL_INTERVAL - 1)
+        error = MPID_Progress_poke();
+    if (error && request)
+        MPIR_Request_free(*request);
+    return error;
+}
+
+FERRY_INLINE bool put_at_once(const window_t * window, int rank, MPI_Aint offset, FerryBuffer data)
+{
+    uint32_t peer = our_vc(member(window, rank))->peer;
+    bool has_key = window->keys && window->keys[rank] != FERRY_NO_KEY;
+    return data.len <= LONGEST_UNREHEARSED && peer != FERRY_NO_PEER && ferry_window_put(window->id, peer, offset, data, has_key);
 }
 
 FERRY_INLINE bool is_passive(const MPIR_Win * win)
@@ -243,6 +254,8 @@ FERRY_INLINE int operate(const window_t * window, const access_t * access, MPIR_
     FerryAction action = access->action;
     if (request ? !is_passive(window->win) : window->win->states.access_state == MPIDI_RMA_NONE)
         return sync_error(request ? "an operation with a request needs a lock" : "an operation needs an access epoch");
+    if (unlikely((access->operand.count | access->result.count | access->target.count) < 0))
+        return mpi_error(MPI_ERR_COUNT, "this MPICH has no room for the count of a one-sided operation; use a larger datatype");
     place_t place;
     int error = find_place(window, access, &place);
     if (error)
@@ -256,12 +269,16 @@ FERRY_INLINE int operate(const window_t * window, const access_t * access, MPIR_
     if (place.len > 0) {
         if ((error = check_elements(access, &place)))
             return error;
-        char *mapping = window->is_dynamic ? NULL : find_mapping(window, access->rank);
+        /* Another thread may have yet to post. */
+        bool awaits_own_post = is_own_rank(window, access->rank) && window->win->states.access_state == MPIDI_RMA_PSCW_GRANTED;
+        char *mapping = window->is_dynamic || awaits_own_post ? NULL : find_mapping(window, access->rank);
         bool is_plain = place.is_contiguous && (operand.start || !operand.len) && (result.start || !result.len);
         if (mapping && is_plain && (!reduces(action) || HANDLE_IS_BUILTIN(place.element)))
             apply_plain(window, access, place, mapping + place.first, operand.start, result.start);
         else if (mapping && (action == FERRY_ACTION_PUT || action == FERRY_ACTION_GET))
             error = copy_scattered(access, mapping + place.displacement);
+        else if (action == FERRY_ACTION_PUT && is_plain && !request && put_at_once(window, access->rank, place.first, operand))
+            return MPI_SUCCESS;
         else
             return hand_to_ferry(window, access, &place, operand, result, request);
         __atomic_store_n(mapped_operations, __atomic_load_n(mapped_operations, __ATOMIC_RELAXED) + 1, __ATOMIC_RELAXED);
@@ -292,7 +309,7 @@ FERRY_INLINE int get(RESULT, PLACE, MPIR_Win * win, MPIR_Request ** request)
 }
 
 /* With MPI_NO_OP the operand's arguments may be anything. */
-static int accumulate(DATA(operand), data_t * result, PLACE, MPI_Op op, MPIR_Win * win, MPIR_Request ** request)
+FERRY_INLINE int accumulate(DATA(operand), data_t * result, PLACE, MPI_Op op, MPIR_Win * win, MPIR_Request ** request)
 {
     access_t access = {.op = op,.operand = {PASS(operand)},.result = NOTHING, TARGET };
     if (op == MPI_NO_OP)

@@ -36,6 +36,7 @@ typedef struct {
     int neighbour_count;
     int *started;               /* the targets of MPI_Win_start */
     int started_count;
+    unsigned quick_calls;
     int exposure_error;         /* for an origin that was lost before the post */
     pthread_mutex_t *guard, own_guard;
 } window_t;
@@ -187,9 +188,8 @@ static int take_over(int error, MPIR_Win ** made)
         MPL_free(keys);
         window->keys = NULL;
     }
-    if (!error && !is_declined)
-        return connect_to_other_jobs(window);
-    drop_window(window);
+    if (error || is_declined || (error = connect_to_other_jobs(window)))
+        drop_window(window);
     return error;
 }
 

@@ -12,6 +12,8 @@ NODE_SPEED = [
     f"shm-{it}" for it in ["pingpong:8", "pingpong:4k", "stream:8", "stream:64k", "stream:1m", "strided:1m"]
 ]
 NODE_QUEUES = [f"shm-{kind}:16384" for kind in ("posted", "unexpected", "posted-any", "unexpected-any")]
+WINDOWS = "put:256 get:8 fetch:8 puts:8 put:1m get:1m lock-put:8 put-fence:8 lock-busy:8"
+NODE_WINDOWS = [f"shm-{it}".replace(":", colon) for colon in (":", "-allocated:") for it in WINDOWS.split()]
 
 ONE_SIDED = {
     "put": "{size} put and flush",
@@ -168,11 +170,8 @@ def named_sets(transport: str) -> dict[str, Programme]:
         overlaps += ["answer:100", "answer-tail:100"]
         overlaps += [SHARED_MEMORY + case for case in overlaps]
     overlap = against(None, " ".join(overlaps))
-    accesses = "put:256 get:8 fetch:8 puts:8 put:1m get:1m lock-put:8 put-fence:8 lock-busy:8"
-    windows = against(None, accesses)
-    node_accesses = [SHARED_MEMORY + case for case in accesses.split()]
-    node_accesses += [case.replace(":", "-allocated:") for case in node_accesses]
-    node_windows = against(["nemesis"], " ".join(node_accesses) if transport == "tcp" else "")
+    windows = against(None, WINDOWS)
+    node_windows = against(["nemesis"], " ".join(NODE_WINDOWS) if transport == "tcp" else "")
     targets = speed
     if transport == "tcp":
         targets = merged(

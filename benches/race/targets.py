@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .cases import NODE_QUEUES, NODE_SPEED, Case
+from .cases import NODE_QUEUES, NODE_SPEED, NODE_WINDOWS, Case
 from .contenders import FERRY, FLOOR, PEERS
 from .results import Results
 
@@ -29,6 +29,12 @@ def target(case: str, rivals: list[str], least_ratio: float, yardstick: str = ""
     return Target(Case.parse(case), rivals, least_ratio, Case.parse(yardstick or case))
 
 
+def window_targets(transport: str, many_puts: float, lock: float) -> list[Target]:
+    ratios = dict.fromkeys(["put:256", "get:8", "fetch:8", "put:1m", "get:1m", "put-fence:8"], 1.0)
+    ratios |= {"puts:8": many_puts, "lock-put:8": lock, "lock-busy:8": 20}
+    return [target(case, PEERS[transport], ratio) for case, ratio in ratios.items()]
+
+
 TARGETS = {
     "tcp": [
         target("pingpong:8", PEERS["tcp"], 1),
@@ -52,6 +58,8 @@ TARGETS = {
         *(target(case, PEERS["tcp"], 1) for case in NODE_SPEED),
         *(target(case, PEERS["tcp"], 10) for case in NODE_QUEUES),
         target("shm-idle:200", [FERRY], SAME, "shm-idle:2"),
+        *window_targets("tcp", many_puts=1.2, lock=1.5),
+        *(target(case, ["nemesis"], 1) for case in NODE_WINDOWS),
     ],
     "verbs": [
         target("pingpong:8", PEERS["verbs"], 1),
@@ -61,6 +69,7 @@ TARGETS = {
         target("stream:1m", PEERS["verbs"], 1),
         target("stream:1m", [FLOOR], 0.95),
         target("strided:1m", PEERS["verbs"], 1.2),
+        *window_targets("verbs", many_puts=3, lock=1.2),
     ],
 }
 

@@ -173,14 +173,41 @@ impl Verb {
         ]
     };
 
+    #[inline(always)]
     fn code(self) -> u8 {
-        Self::ALL.iter().position(|&it| it == self).expect("all are listed") as u8
+        match self {
+            Self::LockShared => 0,
+            Self::LockExclusive => 1,
+            Self::Unlock => 2,
+            Self::Flush => 3,
+            Self::Answer => 4,
+            Self::Post => 5,
+            Self::Complete => 6,
+            Self::Put => 7,
+            Self::Get => 8,
+            Self::Piece(action) => 9 + action as u8,
+        }
     }
 }
 
 impl WindowFrame {
     pub fn new(window: u16, verb: Verb) -> Self {
         Self { window, verb, count: 0, flag: false, word: 0, size: 0 }
+    }
+
+    #[inline(always)]
+    pub fn decode(header: &[u8; HEADER_LEN]) -> Result<Self, BadFrame> {
+        let [first, word, size] = words(header);
+        let verb = *Verb::ALL.get(usize::from(header[1] >> 1)).ok_or(BadFrame("an unknown kind of frame"))?;
+        let size = usize::try_from(size).ok().filter(|&it| it <= MAX_EAGER).ok_or(BadFrame("a huge size"))?;
+        Ok(Self {
+            window: (first >> 16) as u16,
+            verb,
+            count: (first >> 32) as u32,
+            flag: header[1] & 1 != 0,
+            word,
+            size,
+        })
     }
 }
 
@@ -264,6 +291,11 @@ impl Frame {
         is_plain.then_some((envelope, (first >> 32) as u32, size as usize))
     }
 
+    #[inline(always)]
+    pub fn is_for_window(header: &[u8; HEADER_LEN]) -> bool {
+        header[0] == WINDOW
+    }
+
     #[inline(never)]
     pub fn decode(header: &[u8; HEADER_LEN]) -> Result<Self, BadFrame> {
         let [first, second, third] = words(header);
@@ -294,17 +326,7 @@ impl Frame {
             (CANCEL, 0) => Self::Cancel { envelope: envelope()?, id },
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
-            (WINDOW, _) if usize::from(flags >> 1) < Verb::ALL.len() => {
-                let verb = Verb::ALL[usize::from(flags >> 1)];
-                Self::Window(WindowFrame {
-                    window: short,
-                    verb,
-                    count: id,
-                    flag,
-                    word: second,
-                    size: size(MAX_EAGER)?,
-                })
-            }
+            (WINDOW, _) => Self::Window(WindowFrame::decode(header)?),
             (PADDING, 0) => Self::Padding,
             (ADDRESS, 0) => Self::Address(third),
             (DATA, 0) => Self::Data { transfer: short, size: size(any)? },

@@ -246,6 +246,10 @@ impl Parser {
         };
         match Frame::decode_plain_eager(header) {
             Some((envelope, id, size)) => self.begin_eager(to, peer, envelope, id, size, false, offset),
+            None if Frame::is_for_window(header) => {
+                let header = *header;
+                *offset = self.begin_window(to, peer, &header, *offset)?;
+            }
             None => {
                 let frame = Frame::decode(header)?;
                 *offset = self.begin_other(to, peer, frame, *offset)?;
@@ -376,14 +380,31 @@ impl Parser {
                 let is_cancelled = to.receives.withdraw(to.shared, to.outbox, peer, envelope, id);
                 to.outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled });
             }
-            Frame::Window(frame) => {
-                let arrival =
-                    to.windows.begin(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame)?;
-                self.payload = Some(Payload { left: frame.size, sink: Sink::Window(frame, arrival) });
-            }
+            Frame::Window(_) => unreachable!("see begin_window"),
             Frame::Padding => {}
         }
         Ok(offset)
+    }
+
+    /// Returns the offset behind what it has taken, which is all of the frame if that is here.
+    #[inline(never)]
+    fn begin_window<T: Transport, H: Host>(
+        &mut self,
+        to: &mut Consumers<'_, T, H>,
+        peer: PeerId,
+        header: &[u8; HEADER_LEN],
+        offset: usize,
+    ) -> Result<usize, BadFrame> {
+        let frame = WindowFrame::decode(header)?;
+        let mut arrival =
+            to.windows.begin(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame)?;
+        let Some(bytes) = to.shared.transport.inbox().get(offset..offset + frame.size) else {
+            self.payload = Some(Payload { left: frame.size, sink: Sink::Window(frame, arrival) });
+            return Ok(offset);
+        };
+        to.windows.take(&mut to.shared.host, peer, frame, &mut arrival, bytes);
+        to.windows.arrived(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame, arrival)?;
+        Ok(offset + frame.size)
     }
 
     #[inline(never)]
@@ -403,14 +424,13 @@ impl Parser {
                 to.receives.budget_mut().arrived(to.shared, to.outbox, ticket, bytes)
             }
             Sink::Transfer(index) => to.receives.transfers_mut().advance(to.shared, to.outbox, index),
-            Sink::Window(_, Arrival::Place(_)) | Sink::Packet => {}
+            Sink::Packet => {}
             Sink::Window(frame, arrival) => {
-                let payload = if let Arrival::Gather(bytes) = arrival { bytes } else { Vec::new() };
                 to.windows.arrived(
                     &mut Tools { shared: to.shared, outbox: to.outbox },
                     peer,
                     frame,
-                    payload,
+                    arrival,
                 )?;
             }
         }
@@ -468,11 +488,8 @@ impl Payload {
     ) {
         let (from, host) = (&to.shared.transport.inbox()[range], &mut to.shared.host);
         match &mut self.sink {
-            Sink::Matched { receive, .. } | Sink::Window(_, Arrival::Place(receive)) => {
-                receive.fill(host, from)
-            }
-            Sink::Window(frame, Arrival::Fetch) => to.windows.fetch(frame.window, peer).fill(host, from),
-            Sink::Window(_, Arrival::Gather(bytes)) => bytes.extend_from_slice(from),
+            Sink::Matched { receive, .. } => receive.fill(host, from),
+            Sink::Window(frame, arrival) => to.windows.take(host, peer, *frame, arrival, from),
             Sink::Transfer(index) => to.receives.transfers_mut().receive(*index).fill(host, from),
             Sink::Unmatched { bytes, .. } | Sink::Recalled { bytes, .. } => {
                 last(bytes, self.left)[..from.len()].copy_from_slice(from)

@@ -150,6 +150,7 @@ impl Outbox {
     }
 
     /// Adds a frame in its turn, with a copy of a payload that fits an append. It leaves at the next pump.
+    #[inline(always)]
     pub fn send_copy<T: Transport, H>(
         &mut self,
         shared: &mut Shared<T, H>,

@@ -10,7 +10,7 @@ use super::types::{FERRY_NO_PEER, FerryBuffer, FerryOutcome};
 use crate::engine::frame::Action;
 use crate::engine::window::{Completion, LockKind, Operation, Place, Progress, Route, Tools, Windows};
 use crate::engine::{Receive, Request};
-use crate::memory::{Exposed, Span};
+use crate::memory::{Exposed, SendBuffer, Span};
 use crate::runtime::counters;
 use crate::transport::{Network, PeerId, RemoteMemory};
 
@@ -202,6 +202,25 @@ pub unsafe extern "C" fn ferry_window_operate(
     };
     let started = with(|windows, tools| windows.operate(tools, window, PeerId(peer), operation));
     translate(started.map(|(progress, count)| (progress, *waiting = count).0))
+}
+
+/// A short cut for a short, contiguous put, which is copied. If it returns false, it has done nothing.
+///
+/// # Safety
+/// `data` must be readable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_window_put(
+    window: u16,
+    peer: u32,
+    offset: u64,
+    data: FerryBuffer,
+    has_key: bool,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let data: SendBuffer = unsafe { data.lend() };
+    with(|windows, tools| windows.try_put(tools, window, PeerId(peer), offset, data.bytes()?, has_key))
+        .flatten()
+        .is_some()
 }
 
 fn translate(progress: Option<Progress>) -> FerryOutcome {

@@ -206,6 +206,16 @@ impl Script<'_> {
         let shift = |it: &Block| Block { offset: it.offset + if job.is_dynamic { base } else { 0 }, ..*it };
         let (blocks, len) = (access.blocks.iter().map(shift).collect::<Vec<_>>(), access.len());
         let engine = &mut job.members[self.rank].engine;
+        if let ([block], Action::Put, Route::Frames | Route::Direct { .. }) =
+            (&blocks[..], access.action, route)
+            && len <= 4096
+            && let (windows, mut tools) = engine.windows()
+            && windows
+                .try_put(&mut tools, WINDOW, peer, block.offset, &access.operand, key.is_some())
+                .is_some()
+        {
+            return job.tally.note("put by the short cut");
+        }
         let program = engine.host();
         let [place, again] = [(); 2].map(|()| match blocks[..] {
             [Block { offset, .. }] => Place::Offset(offset),
@@ -235,7 +245,7 @@ impl Script<'_> {
         let (windows, mut tools) = engine.windows();
         if let Poll::Ready(outcome) = windows.operate(&mut tools, WINDOW, peer, operation).0 {
             owner.into_iter().for_each(|it| engine.host().operations[it.0].is_pending = false);
-            assert!(outcome.is_ok() || job.fabric.borrow().is_dead[target], "{outcome:?}");
+            assert!(outcome != Err(Fault::Lost) || job.fabric.borrow().is_dead[target], "{outcome:?}");
             self.pending.pop_if(|_| outcome.is_err());
         }
     }

@@ -15,7 +15,7 @@ use crate::program::Program;
 use crate::window_script::{Job, Member, Script, WINDOW};
 use crate::world::{MAX_ROUNDS, Tally};
 
-pub const EXPECTED: [&str; 16] = [
+pub const EXPECTED: [&str; 17] = [
     "byte past the stream",
     "call that fails for a death",
     "death",
@@ -24,6 +24,7 @@ pub const EXPECTED: [&str; 16] = [
     "exposure",
     "fetched result",
     "operation on mapped memory",
+    "put by the short cut",
     "read of a window",
     "read under the lock",
     "refusal",

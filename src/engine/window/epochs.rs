@@ -99,6 +99,23 @@ impl Windows {
         (progress, waiting)
     }
 
+    /// A short cut for a put that can go into the stream at once, to a target that is in use already.
+    #[inline(always)]
+    pub fn try_put<T: Transport, H: Host>(
+        &mut self,
+        tools: &mut Tools<'_, T, H>,
+        window: u16,
+        peer: PeerId,
+        offset: u64,
+        bytes: &[u8],
+        has_key: bool,
+    ) -> Option<()> {
+        let Window { targets, post, memory, locks_all, .. } = self.get(window);
+        let target =
+            targets.get_mut(&peer).filter(|it| it.is_listed && (it.lock.is_some() || !*locks_all))?;
+        Issuer { tools, post, own_memory: memory, peer, target, task: 0 }.try_put(offset, bytes, has_key)
+    }
+
     /// False if it is locked already.
     pub fn lock<T: Transport, H: Host>(
         &mut self,

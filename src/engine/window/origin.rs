@@ -66,11 +66,30 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         has_ended
     }
 
+    #[inline(always)]
+    pub fn try_put(&mut self, offset: u64, bytes: &[u8], has_key: bool) -> Option<()> {
+        let Target { gate, ref tasks, unanswered, unasked, short_reaches, .. } = *self.target;
+        let is_open = gate == Gate::Open && tasks.is_empty() && self.peer != PeerId::OWN;
+        let has_room = unanswered < 4 * ASK_INTERVAL && unasked + FRAME_COST + bytes.len() < ASK_INTERVAL;
+        let shares_packet = self.tools.outbox.merges() && (!has_key || short_reaches >= LONE_REACHES);
+        (is_open && has_room && shares_packet && bytes.len() <= MAX_PAYLOAD).then(|| {
+            let frame = WindowFrame {
+                word: offset,
+                size: bytes.len(),
+                ..WindowFrame::new(self.post.window, Verb::Put)
+            };
+            self.tools.outbox.send_copy(self.tools.shared, self.peer, Frame::Window(frame), bytes);
+            self.tools.shared.stats.window_operations += 1;
+            self.count(bytes.len());
+        })
+    }
+
     fn send(&mut self, frame: WindowFrame, payload: &[u8], cost: usize) {
         self.post.send(self.tools, self.peer, frame, payload);
         self.count(cost);
     }
 
+    #[inline(always)]
     fn count(&mut self, cost: usize) {
         self.target.unanswered += FRAME_COST + cost;
         self.target.unasked += FRAME_COST + cost;
@@ -82,6 +101,7 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
     /// The last frame will be answered.
     fn expect(&mut self, awaited: Awaited) {
         let cost = std::mem::take(&mut self.target.unasked);
+        self.target.completed = 0;
         self.target.awaited.push_back(Awaited { task: self.task, cost, ..awaited });
     }
 
@@ -136,7 +156,7 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         }
         let is_ready = self.confirm_writes() && self.is_done_with_memory();
         if is_ready {
-            self.target.short_reaches = 0;
+            (self.target.short_reaches, self.target.completed) = (0, self.target.unasked);
             self.post.send(self.tools, self.peer, WindowFrame::new(self.post.window, Verb::Complete), &[]);
         }
         is_ready
@@ -188,8 +208,9 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
             operation.result.fill(host, &fetched);
         } else {
             (self.target.fault, operation.len) = (Some(Fault::Range), 0);
+            finish(self.tools.shared, operation.owner.take(), self.target.fault);
         }
-        [payload, fetched].into_iter().for_each(|it| spares.give_back(it));
+        [payload, fetched].into_iter().for_each(|it| self.tools.shared.spares.give_back(it));
     }
 
     fn send_piece(&mut self, operation: &mut Operation) {
@@ -322,14 +343,14 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
 
 impl Target {
     /// Takes the next answer, whose bytes are in place. Says whether it was a grant.
-    pub fn answered<T, H>(&mut self, shared: &mut Shared<T, H>, has_refused: bool) -> bool {
+    pub fn answered<T, H>(&mut self, shared: &mut Shared<T, H>, answer: WindowFrame) -> bool {
         let Awaited { cost, is_grant, owner, .. } = self.awaited.pop_front().expect("it was expected");
         self.unanswered -= cost;
-        self.fault = self.fault.or(has_refused.then_some(Fault::Range));
+        self.fault = self.fault.or(answer.flag.then_some(Fault::Range));
         if is_grant {
             self.gate = Gate::Open;
         }
-        finish(shared, owner, self.fault);
+        finish(shared, owner, (answer.flag && answer.size == 0).then_some(Fault::Range));
         is_grant
     }
 
@@ -356,6 +377,6 @@ impl Target {
                 finish(shared, operation.owner, Some(Fault::Lost));
             }
         }
-        was_busy || self.unasked > 0 || self.unconfirmed.is_some()
+        was_busy || self.unasked > self.completed || self.unconfirmed.is_some()
     }
 }

@@ -131,6 +131,8 @@ pub(super) struct Target {
     /// The cost of all the frames that it has not answered for, and of those for which no answer has been asked.
     pub unanswered: usize,
     pub unasked: usize,
+    /// How much of the latter belongs to access epochs that have ended.
+    pub completed: usize,
     /// Where the last write went that no read has followed.
     pub unconfirmed: Option<crate::transport::Remote>,
     /// Since the last flush.

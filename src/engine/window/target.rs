@@ -25,7 +25,8 @@ impl Windows {
         self.all.get_mut(&window).ok_or(BadFrame("a frame for no window"))
     }
 
-    /// Takes a frame's header. Unless its payload is placed, [`Self::arrived`] must follow.
+    /// Takes a frame's header. [`Self::take`] and [`Self::arrived`] follow.
+    #[inline(always)]
     pub fn begin<T, H>(
         &mut self,
         tools: &mut Tools<'_, T, H>,
@@ -60,13 +61,36 @@ impl Windows {
         target.and_then(|it| it.awaited.front_mut()?.fetch.as_mut()).expect("its size was checked")
     }
 
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        host: &mut impl Host,
+        peer: PeerId,
+        frame: WindowFrame,
+        arrival: &mut Arrival,
+        bytes: &[u8],
+    ) {
+        match arrival {
+            _ if bytes.is_empty() => {}
+            Arrival::Place(receive) => receive.fill(host, bytes),
+            Arrival::Fetch => self.fetch(frame.window, peer).fill(host, bytes),
+            Arrival::Gather(payload) => payload.extend_from_slice(bytes),
+        }
+    }
+
+    #[inline(always)]
     pub fn arrived<T: Transport, H: Host>(
         &mut self,
         tools: &mut Tools<'_, T, H>,
         peer: PeerId,
         frame: WindowFrame,
-        payload: Vec<u8>,
+        arrival: Arrival,
     ) -> Result<(), BadFrame> {
+        let payload = match arrival {
+            Arrival::Place(_) => return Ok(()),
+            Arrival::Fetch => Vec::new(),
+            Arrival::Gather(payload) => payload,
+        };
         let window = self.find(frame.window)?;
         let served = window.serve(tools, peer, frame, payload);
         window.settle(tools);
@@ -190,7 +214,7 @@ impl Window {
         frame: WindowFrame,
     ) {
         let is_grant = self.issuer(tools, peer, |it| {
-            let is_grant = frame.verb == Verb::Answer && it.target.answered(it.tools.shared, frame.flag);
+            let is_grant = frame.verb == Verb::Answer && it.target.answered(it.tools.shared, frame);
             match (frame.verb, it.target.gate) {
                 (Verb::Post, Gate::Post) => it.target.gate = Gate::Open,
                 (Verb::Post, _) => it.target.posts = it.target.posts.saturating_add(1),

@@ -272,15 +272,14 @@ impl<S: Segment> Mailboxes<S> {
     #[inline(never)]
     fn next_chunk(&mut self, peer: PeerId, least: usize, most: usize) -> Option<(Range<usize>, bool)> {
         let Mailbox { outlet, theirs, slot, failure, .. } = find(&mut self.mailboxes, peer);
-        outlet.flush(theirs);
+        let wants_buffer = outlet.overflow(theirs) || most > INLINE_LEN;
         let (slot, number, cell) = (*slot, outlet.sent() + 1, outlet.cell());
         if failure.is_some() {
             return None;
         } else if !outlet.has_cell(theirs) {
             return self.stall(peer, |stats| &mut stats.credit_stalls);
         }
-        let (room, is_in_buffer) = match (most > INLINE_LEN).then(|| self.lend(slot, most, number)).flatten()
-        {
+        let (room, is_in_buffer) = match wants_buffer.then(|| self.lend(slot, most, number)).flatten() {
             Some(buffer) => {
                 let start = buffer + if least < HEADER_LEN { 0 } else { CELL_LEN - HEADER_LEN };
                 (start..start + CHUNK_LEN, true)

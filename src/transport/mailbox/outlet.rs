@@ -24,6 +24,8 @@ pub struct Outlet {
     consumed: u64,
     cells: u64,
     draft: Draft,
+    /// How many drafts in a row have been ended for want of room.
+    overflows: u32,
 }
 
 impl Outlet {
@@ -37,6 +39,7 @@ impl Outlet {
             consumed: 0,
             cells: layout.cells.into(),
             draft: Draft::default(),
+            overflows: 0,
         }
     }
 
@@ -69,6 +72,13 @@ impl Outlet {
     #[inline(always)]
     pub fn cell(&self) -> Range<usize> {
         self.next_cell + 8..self.next_cell + CELL_LEN
+    }
+
+    /// Ends a draft that has too little room. True in a run of those, which would go better in one buffer.
+    pub fn overflow(&mut self, theirs: &impl Segment) -> bool {
+        self.overflows = if self.has_draft() { self.overflows.saturating_add(1) } else { 0 };
+        self.flush(theirs);
+        self.overflows >= 2
     }
 
     pub fn begin(&mut self, room: Range<usize>, is_in_buffer: bool) {

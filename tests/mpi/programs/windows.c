@@ -225,6 +225,46 @@ static void out_of_range(void)
     close_window();
 }
 
+/* Each request answers for its own operation. */
+static void refused_request(void)
+{
+    int64_t word;
+    MPI_Request request;
+    open_window();
+    MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, window);
+    for (int to = 0; to < ranks; to++) {
+        for (int index = WORDS; index >= WORDS - 1; index--) {
+            int error = MPI_Rget(&word, 1, MPI_INT64_T, to, at(to, index), 1, MPI_INT64_T, window, &request);
+            error = error ? error : MPI_Wait(&request, MPI_STATUS_IGNORE);
+            CHECK_EQ(error_class(error), index == WORDS ? MPI_ERR_RMA_RANGE : MPI_SUCCESS);
+        }
+        MPI_Win_flush(to, window);
+    }
+    CHECK_EQ(MPI_Win_unlock_all(window), MPI_SUCCESS);
+    close_window();
+}
+
+/* An operation on one's own window waits for one's own post. */
+static void own_exposure(void)
+{
+    int64_t one = 1;
+    MPI_Group self;
+    open_window();
+    MPI_Comm_group(MPI_COMM_SELF, &self);
+    MPI_Win_start(self, 0, window);
+    MPI_Put(&one, 1, MPI_INT64_T, rank, at(rank, 0), 1, MPI_INT64_T, window);
+    *exposed = 2;
+    MPI_Win_post(self, 0, window);
+    MPI_Win_complete(window);
+    MPI_Win_wait(window);
+    CHECK_EQ(*exposed, 1);
+    MPI_Group_free(&self);
+    close_window();
+}
+
 /* A freed window's registration, and so its key, is gone. */
 static void pinning(void)
 {
@@ -239,5 +279,6 @@ static void pinning(void)
 int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(pinning), SCENARIO(targets_compute), SCENARIO(polling), SCENARIO(atomicity),
-                         SCENARIO(exclusion), SCENARIO(wide_elements), SCENARIO(out_of_range));
+                         SCENARIO(exclusion), SCENARIO(wide_elements), SCENARIO(out_of_range), SCENARIO(refused_request),
+                         SCENARIO(own_exposure));
 }
