@@ -5,6 +5,8 @@
 //! Hydra puts each rank in a scheduling group of its own, which gets its share whatever it yields. So a rank that
 //! keeps losing much of its core also sleeps, until there is news.
 
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -23,6 +25,8 @@ const CROWDED_SAMPLE: u32 = 2048;
 /// Where most yields do let another process run, a wait tries this many before it sleeps. They cost less.
 const YIELDS_BEFORE_SLEEP: u32 = 64;
 
+/// Another process that computes keeps the core for longer than this.
+const MIN_TURN: Duration = Duration::from_micros(500);
 /// How much time others must take, beyond a quarter of the core, before this rank sleeps. Daemons take less.
 const MAX_LOSS: Duration = Duration::from_millis(10);
 const SLEEPY_SPELL: Duration = Duration::from_millis(500);
@@ -94,19 +98,46 @@ struct Crowd {
     is_present: bool,
     takes_yields: bool,
     yields: u32,
+    sample: Option<Sample>,
+}
+
+/// How often the background thread has woken. Each time it may take the rank's core for a moment, which is no crowd.
+pub static OWN_WAKES: AtomicI64 = AtomicI64::new(0);
+
+#[derive(Clone, Copy)]
+struct Sample {
     switches: i64,
+    own_wakes: i64,
+    time: Instant,
+    used: Duration,
+}
+
+impl Sample {
+    fn take() -> Self {
+        let switches =
+            getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches());
+        Self { switches, own_wakes: OWN_WAKES.load(Relaxed), time: Instant::now(), used: processor_time() }
+    }
+
+    fn shows_crowd(self, earlier: Self) -> bool {
+        let (switches, time) = (self.switches - earlier.switches, self.time - earlier.time);
+        let loss = time.saturating_sub(self.used.saturating_sub(earlier.used));
+        // A lower count is another thread's, and threads that take turns here want their turns soon.
+        !(0..=self.own_wakes - earlier.own_wakes).contains(&switches)
+            || (switches > 0 && loss > MIN_TURN.max(time / 8))
+    }
 }
 
 impl Crowd {
     fn count_yield(&mut self) {
         self.yields += 1;
         if self.yields == 1 || self.yields > if self.is_present { CROWDED_SAMPLE } else { SAMPLE } {
-            let usage = getrusage(UsageWho::RUSAGE_THREAD);
-            let switches = usage.map_or(0, |usage| usage.involuntary_context_switches());
-            // A lower count is another thread's, and threads that take turns here want their turns soon.
-            self.is_present = self.yields > 1 && switches != self.switches;
-            self.takes_yields = switches - self.switches > i64::from(self.yields / 2);
-            (self.switches, self.yields) = (switches, 1);
+            let sample = Sample::take();
+            if let Some(earlier) = self.sample.replace(sample) {
+                self.is_present = sample.shows_crowd(earlier);
+                self.takes_yields = sample.switches - earlier.switches > i64::from(self.yields / 2);
+            }
+            self.yields = 1;
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Shares a runtime between the rank and its background thread, and lets either sleep with no lock held.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::background::{self, Visit};
 use super::bell::EventBell;
 use super::counters;
 use super::crew::Crew;
+use super::crowding::OWN_WAKES;
 use super::handover::{Bell, Duty};
 use super::lock::Lock;
 use super::rank::{BUDGET_INTERVAL, Runtime};
@@ -126,6 +128,7 @@ impl<H: Host + Send> Runtime<H> {
         let visit = move || home.visit(Self::visit).map_or(Visit::Stopped, |it| it.unwrap_or(Visit::Busy));
         let wait = move |watches: bool, timeout| {
             let has_rung = bell.wait(watches.then_some(&network), timeout);
+            OWN_WAKES.fetch_add(1, Ordering::Relaxed);
             has_rung.then(|| bell.silence()).is_some()
         };
         let started = thread::spawn("ferry", move || {
