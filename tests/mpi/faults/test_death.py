@@ -74,8 +74,9 @@ def test_many_losses_take_a_few_lines(mpi):
 )
 @pytest.mark.parametrize("windows", ["on", pytest.param("off", marks=pytest.mark.tcp)])
 def test_a_window_fails_only_what_needs_the_dead(mpi, scenario, windows):
-    # The thread would answer for a rank that is away.
-    settings = {"WINDOWS": windows, "BACKGROUND": "off" if scenario == "pending_operations" else "on"}
+    # Its thread or its device would answer for a rank that is away.
+    silence = {"BACKGROUND": "off", "PIN_LIMIT": 0} if scenario == "pending_operations" else {}
+    settings = {"WINDOWS": windows} | silence
     options = {"program": "faults/window_death", "ranks": 3, "settings": settings}
     assert_survived(run_with_death(mpi, scenario, "unnoticed", **options))
 
