@@ -68,7 +68,8 @@ def test_streams_cross_with_the_smallest_pools(mpi, windows):
     """What the guest has time for: streamed messages and strided packets, both ways at once."""
     settings = SMALLEST | {"PIN_LIMIT": 0, "WINDOWS": windows}
     result = mpi.run("programs/one_sided", "among_messages", settings=settings)
-    assert result.total("streamed_bytes") > 0 == result.total("rdma_bytes") == result.total("window_direct_bytes")
+    assert result.total("streamed_bytes") > 0
+    assert result.total("rdma_bytes") == result.total("window_direct_bytes") == 0
 
 
 def test_eager_messages_longer_than_the_pools(mpi):

@@ -55,6 +55,6 @@ def test_memory_that_cannot_be_pinned_is_reached_by_frames(mpi):
 
 @mark.tcp
 def test_one_rank_that_declines_leaves_the_window_to_ch3(mpi):
-    decline = ["sh", "-c", '[ "$PMI_RANK" = 0 ] || export MPIR_CVAR_NEMESIS_FERRY_WINDOWS=off; exec "$@"', "sh"]
-    result = mpi.run(PROGRAM, "atomicity,exclusion", "created", inner=decline)
+    decline = '[ "$PMI_RANK" = 0 ] || export MPIR_CVAR_NEMESIS_FERRY_WINDOWS=off; exec "$@"'
+    result = mpi.run(PROGRAM, "atomicity,exclusion", "created", inner=["sh", "-c", decline, "sh"])
     assert result.total("packets") > 100 and result.total("window_operations") == 0

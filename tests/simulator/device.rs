@@ -250,9 +250,8 @@ impl Devices {
     }
 
     fn acknowledge(&mut self, index: usize, sender: &mut QueuePair) {
-        while let Some((_, Request { operation, source })) =
-            sender.unacknowledged.pop_front_if(|(due, _)| *due <= self.now)
-        {
+        let due = sender.unacknowledged.iter().take_while(|(due, _)| *due <= self.now).count();
+        for (_, Request { operation, source }) in sender.unacknowledged.drain(..due) {
             // Later requests may pass a read.
             if let Some(from) = operation.remote.filter(|_| operation.is_read) {
                 let into = addresses(&source, &self.regions).expect("a read is never inline");

@@ -175,7 +175,9 @@ impl Host for Program {
             blocks[count] = Block { len, ..*next };
             (next.offset, next.len) = (next.offset + len as u64, next.len - len);
             (count, most) = (count + 1, most - len);
-            layout.pop_front_if(|it| it.len == 0);
+            if next.len == 0 {
+                layout.pop_front();
+            }
         }
         count
     }

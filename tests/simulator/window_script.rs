@@ -446,13 +446,14 @@ impl Script<'_> {
             self.job.borrow().check_stripe(origin, target);
             self.note("exposure");
         }
-        self.meet(origin, target).await;
+        if origin != target {
+            self.meet(origin, target).await;
+        }
     }
 
     /// The origin must leave its stripe alone until the target has checked it.
     async fn meet(&self, origin: usize, target: usize) {
-        if origin == target {
-        } else if self.rank == target {
+        if self.rank == target {
             let peer = self.peer(origin);
             self.call(|windows, tools| windows.post(tools, WINDOW, peer, true));
             _ = self.wait(None, Completion::Exposure).await;

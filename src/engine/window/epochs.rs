@@ -142,8 +142,10 @@ impl Windows {
         let window = self.get(window);
         window.locks_all = false;
         let mut unlock = |window: &mut Window, peer| {
-            let was_asked = window.targets.get_mut(&peer).map(|it| it.lock.take() == Some(true));
-            was_asked.map(|it| window.begin_now(tools, peer, if it { Task::Unlock } else { Task::Flush }));
+            if let Some(target) = window.targets.get_mut(&peer) {
+                let task = if target.lock.take() == Some(true) { Task::Unlock } else { Task::Flush };
+                window.begin_now(tools, peer, task);
+            }
         };
         match peer {
             Some(peer) => unlock(window, peer),

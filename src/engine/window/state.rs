@@ -143,10 +143,17 @@ pub(super) struct Target {
 
 #[derive(Default)]
 pub(super) struct Origin {
-    /// Set while it waits for the lock: what it has sent meanwhile, and the size of that.
-    pub deferred: Option<(Vec<(WindowFrame, Vec<u8>)>, usize)>,
+    /// Set while it waits for the lock.
+    pub deferred: Option<Deferred>,
     pub is_refusing: bool,
     /// Since the last answer.
     pub has_refused: bool,
     pub is_in_exposure: bool,
+}
+
+/// What an origin has sent behind its request for the lock.
+#[derive(Default)]
+pub(super) struct Deferred {
+    pub frames: Vec<(WindowFrame, Vec<u8>)>,
+    pub cost: usize,
 }

@@ -139,9 +139,9 @@ impl Window {
                 self.serve(tools, PeerId::OWN, frame, Vec::new()).expect("its own frames are good");
             } else if let Some(peer) = self.locks.grant() {
                 let origin = self.origins.get_mut(&peer).expect("it has asked");
-                let (deferred, _) = origin.deferred.take().expect("it has waited");
+                let deferred = origin.deferred.take().expect("it has waited");
                 origin.answer(tools, &mut self.post, peer, &[]);
-                for (frame, payload) in deferred {
+                for (frame, payload) in deferred.frames {
                     if let Err(bad) = self.serve(tools, peer, frame, payload) {
                         tools.shared.reject_later(peer, bad);
                         break;
@@ -165,10 +165,12 @@ impl Window {
             return Ok(());
         }
         let origin = self.origins.entry(peer).or_default();
-        if let Some((deferred, size)) = &mut origin.deferred {
-            *size += FRAME_COST + payload.len();
-            deferred.push((frame, payload));
-            return (*size <= 2 * MAX_EARLY).then_some(()).ok_or(BadFrame("too much ahead of its lock"));
+        if let Some(deferred) = &mut origin.deferred {
+            deferred.cost += FRAME_COST + payload.len();
+            deferred.frames.push((frame, payload));
+            return (deferred.cost <= 2 * MAX_EARLY)
+                .then_some(())
+                .ok_or(BadFrame("too much ahead of its lock"));
         }
         match frame.verb {
             Verb::LockShared | Verb::LockExclusive if !self.locks.is_held_by(peer) => {
