@@ -24,6 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const PATIENT_BYTES: usize = 64 << 20;
 /// A held message that others keep passing waits this many times as long.
 const STARVATION: u32 = 30;
+/// A rank that computes is likely to come back and receive, so it waits this many times as long.
+const AWAY_PATIENCE: u32 = 4;
 const MIN_RAISED_LIMIT: usize = 1 << 20;
 /// A rank that computes raises its budget only up to what a socket would have buffered for it.
 const SOCKET_ROOM: usize = 8 << 20;
@@ -186,6 +188,7 @@ impl Budget {
     ) -> Option<usize> {
         let size = self.oldest(outbox).filter(|_| !is_away || self.limit < SOCKET_ROOM)?;
         let patience = PATIENCE.mul_f64((self.limit as f64 / PATIENT_BYTES as f64).max(1.0));
+        let time = if is_away { time / AWAY_PATIENCE } else { time };
         (self.stalled_for, self.starved_for) = (self.stalled_for + time, self.starved_for + time);
         if self.stalled_for < patience && self.starved_for < patience * STARVATION {
             return None;
