@@ -50,7 +50,7 @@ static int end_operation(MPIR_Request * owner, int error)
 
 static int operation_ended(MPIR_Request * owner, FerryOutcome outcome)
 {
-    return end_operation(owner, outcome == FERRY_OUTCOME_DONE ? MPI_SUCCESS : outcome_error(NULL, 0, outcome));
+    return end_operation(owner, outcome == FERRY_OUTCOME_DONE ? MPI_SUCCESS : target_error(owner->ch.vc, outcome));
 }
 
 static MPIR_Request *new_owner(void)
@@ -204,6 +204,8 @@ int hand_to_ferry(const window_t * window, const access_t * access, const place_
     if (result.len && !result.start)
         operation.result_cursor = add_cursor(&operation, access->result, false);
 
+    if (operation.owner)
+        ((MPIR_Request *) operation.owner)->ch.vc = member(window, access->rank);
     size_t waiting = 0;
     uint32_t peer = our_vc(member(window, access->rank))->peer;
     FerryOutcome outcome = ferry_window_operate(window->id, peer, &operation, &waiting);

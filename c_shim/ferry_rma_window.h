@@ -89,15 +89,20 @@ static int contact_member(const window_t * window, int rank)
 }
 
 __attribute__((cold))
-static int outcome_error(const window_t * window, int rank, FerryOutcome outcome)
+static int target_error(MPIDI_VC_t * target, FerryOutcome outcome)
 {
     if (outcome == FERRY_OUTCOME_OUT_OF_RANGE)
         return mpi_error(MPI_ERR_RMA_RANGE, "an operation was for memory that its target has not attached to the window");
     if (outcome == FERRY_OUTCOME_STOPPED)
         return stop_error();
-    MPIDI_VC_t *lost = !window ? NULL : rank == EVERY_TARGET ? lost_member(window->win->comm_ptr) : member(window, rank);
-    return lost ? peer_error(lost, "one-sided communication with") :
+    return target ? peer_error(target, "one-sided communication with") :
         mpi_error(MPIX_ERR_PROC_FAILED, "a one-sided operation failed, as its target has");
+}
+
+__attribute__((cold))
+static int outcome_error(const window_t * window, int rank, FerryOutcome outcome)
+{
+    return target_error(rank == EVERY_TARGET ? lost_member(window->win->comm_ptr) : member(window, rank), outcome);
 }
 
 static int await_goal(const window_t * window, int rank, FerryGoal goal, uint64_t ticket)

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import RaceError, callgrind, process
 from .callgrind import Block
 from .cases import Case
-from .contenders import FERRY, Contender, output_folder
+from .contenders import FERRY, SETTING, Contender, output_folder
 from .report import print_table
 from .rounds import check_ferry_log
 from .targets import MOST_INSTRUCTIONS
@@ -38,9 +38,13 @@ FIGURES = [
 ]
 
 
-def run_counted(contender: Contender, transport: str, folder: Path) -> None:
+# The ranks take turns outside MPI, where the thread would receive for them. Only merging needs it.
+THREAD_BY_PATTERN = {"window": "on", "pingpong": "off"}
+
+
+def run_counted(contender: Contender, transport: str, pattern: str, folder: Path) -> None:
     programs = output_folder() / "bin"
-    wrapper = ["env", f"COUNTED_TURNS={folder}/turns"]
+    wrapper = ["env", f"COUNTED_TURNS={folder}/turns", f"{SETTING}BACKGROUND={THREAD_BY_PATTERN[pattern]}"]
     if transport == "verbs":
         wrapper += [f"LD_PRELOAD={programs}/null_verbs.so", f"NULL_VERBS_FABRIC={folder}/fabric"]
     wrapper += callgrind.wrapper([call for figure in FIGURES for call in figure.calls], folder)
@@ -65,9 +69,11 @@ def cheapest(blocks: list[Block], what: str) -> Block:
 def per_message(contender: Contender, transport: str, profiles: Path | None) -> dict[str, float]:
     counts = {}
     with tempfile.TemporaryDirectory() as folder:
-        run_counted(contender, transport, Path(folder))
+        for pattern in THREAD_BY_PATTERN:
+            Path(folder, pattern).mkdir()
+            run_counted(contender, transport, pattern, Path(folder, pattern))
         for figure in FIGURES:
-            blocks = callgrind.blocks(Path(folder), figure.rank, figure.pattern)
+            blocks = callgrind.blocks(Path(folder, figure.pattern), figure.rank, figure.pattern)
             block = cheapest(blocks, f"{figure.name} in {contender.name} over {transport}")
             counts[figure.name] = block.instructions / block.messages
             if profiles:

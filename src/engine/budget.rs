@@ -29,6 +29,7 @@ const AWAY_PATIENCE: u32 = 4;
 const MIN_RAISED_LIMIT: usize = 1 << 20;
 /// A rank that computes raises its budget only up to what a socket would have buffered for it.
 const SOCKET_ROOM: usize = 8 << 20;
+const MIN_TURNOVER: usize = 1 << 20;
 /// Enough to report that there is no more.
 const SPARE_BYTES: usize = 64 << 10;
 
@@ -60,6 +61,8 @@ pub struct Budget {
     stalled_for: Duration,
     starved_for: Duration,
     spare: Vec<u8>,
+    /// The bytes that have been recalled, since they were last asked for.
+    turnover: usize,
 }
 
 fn used(stats: &Stats) -> usize {
@@ -79,13 +82,18 @@ impl Budget {
     pub fn new(limit: usize) -> Self {
         let (throttled, held, stalled_for, starved_for) = Default::default();
         let spare = Vec::with_capacity(SPARE_BYTES);
-        Self { limit, throttled, held, waiting: 0..0, stalled_for, starved_for, spare }
+        Self { limit, throttled, held, waiting: 0..0, stalled_for, starved_for, spare, turnover: 0 }
     }
 
     /// Whether a sender waits for room.
     #[inline]
     pub fn is_holding(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    /// Whether much memory has been freed, and as much is about to be allocated. It says so once.
+    pub fn has_turned_over(&mut self) -> bool {
+        self.turnover >= MIN_TURNOVER && std::mem::take(&mut self.turnover) > 0
     }
 
     /// Counts a message that is about to wait for its receive.
@@ -158,6 +166,7 @@ impl Budget {
             let held = self.held.get_mut(&ticket).expect("it is the oldest");
             held.step = Step::Recalled;
             charge(stats, size);
+            self.turnover += size + ENTRY_COST;
             outbox.reply(held.peer, Frame::Recall { id: held.id, ticket });
         }
         self.stalled_for = Duration::ZERO;

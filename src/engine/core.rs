@@ -190,6 +190,10 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.receives.budget_mut().wait(&mut self.shared.stats, &mut self.outbox, time, is_away)
     }
 
+    pub fn has_budget_turned_over(&mut self) -> bool {
+        self.receives.budget_mut().has_turned_over()
+    }
+
     /// Whether anything waits for the next round.
     #[inline]
     pub fn has_backlog(&self) -> bool {

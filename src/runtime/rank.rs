@@ -193,6 +193,10 @@ impl<H: Host + Send> Runtime<H> {
     /// Counts the time for which senders have been held back.
     #[cold]
     pub(super) fn mind_budget(&mut self, is_away: bool) {
+        // Otherwise the rank and the thread could each keep a whole budget.
+        if self.engine.has_budget_turned_over() {
+            crate::process::heap::trim();
+        }
         let now = clock::coarse();
         let time = (now - std::mem::replace(&mut self.budget_minded_at, now)).min(BUDGET_INTERVAL);
         if let Some(limit) = self.engine.count_holding(time, is_away) {
