@@ -29,7 +29,7 @@ const AWAY_PATIENCE: u32 = 4;
 const MIN_RAISED_LIMIT: usize = 1 << 20;
 /// A rank that computes raises its budget only up to what a socket would have buffered for it.
 const SOCKET_ROOM: usize = 8 << 20;
-const MIN_TURNOVER: usize = 1 << 20;
+const MIN_TURNOVER: usize = 2 << 20;
 /// Enough to report that there is no more.
 const SPARE_BYTES: usize = 64 << 10;
 
@@ -61,7 +61,8 @@ pub struct Budget {
     stalled_for: Duration,
     starved_for: Duration,
     spare: Vec<u8>,
-    /// The bytes that have been recalled, since they were last asked for.
+    /// From a throttle until the queues are empty, the bytes that are freed are counted.
+    has_overflowed: bool,
     turnover: usize,
 }
 
@@ -82,7 +83,17 @@ impl Budget {
     pub fn new(limit: usize) -> Self {
         let (throttled, held, stalled_for, starved_for) = Default::default();
         let spare = Vec::with_capacity(SPARE_BYTES);
-        Self { limit, throttled, held, waiting: 0..0, stalled_for, starved_for, spare, turnover: 0 }
+        Self {
+            limit,
+            throttled,
+            held,
+            waiting: 0..0,
+            stalled_for,
+            starved_for,
+            spare,
+            has_overflowed: false,
+            turnover: 0,
+        }
     }
 
     /// Whether a sender waits for room.
@@ -91,7 +102,12 @@ impl Budget {
         !self.waiting.is_empty()
     }
 
-    /// Whether much memory has been freed, and as much is about to be allocated. It says so once.
+    #[inline]
+    pub fn needs_minding(&self) -> bool {
+        self.is_holding() || self.turnover >= MIN_TURNOVER
+    }
+
+    /// Whether much of a full budget has been freed. It says so once.
     pub fn has_turned_over(&mut self) -> bool {
         self.turnover >= MIN_TURNOVER && std::mem::take(&mut self.turnover) > 0
     }
@@ -104,6 +120,7 @@ impl Budget {
             Body::Inline { .. } | Body::Heap { .. } => {
                 charge(stats, message.body.size());
                 if used(stats) > self.limit && peer != PeerId::OWN && self.throttled.insert(peer) {
+                    self.has_overflowed = true;
                     outbox.reply(peer, Frame::Throttle(true));
                 }
             }
@@ -126,6 +143,10 @@ impl Budget {
         }
         if let Body::Inline { .. } | Body::Heap { .. } = message.body {
             refund(stats, message.body.size());
+            if self.has_overflowed {
+                self.turnover += message.body.size() + ENTRY_COST;
+                self.has_overflowed = used(stats) > 0 || !self.throttled.is_empty();
+            }
         }
         if self.is_holding() || !self.throttled.is_empty() {
             if self.throttled.contains(&message.peer) {
@@ -166,7 +187,6 @@ impl Budget {
             let held = self.held.get_mut(&ticket).expect("it is the oldest");
             held.step = Step::Recalled;
             charge(stats, size);
-            self.turnover += size + ENTRY_COST;
             outbox.reply(held.peer, Frame::Recall { id: held.id, ticket });
         }
         self.stalled_for = Duration::ZERO;

@@ -190,6 +190,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.receives.budget_mut().wait(&mut self.shared.stats, &mut self.outbox, time, is_away)
     }
 
+    #[inline]
+    pub fn budget_needs_minding(&self) -> bool {
+        self.receives.budget().needs_minding()
+    }
+
     pub fn has_budget_turned_over(&mut self) -> bool {
         self.receives.budget_mut().has_turned_over()
     }

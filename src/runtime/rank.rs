@@ -153,7 +153,7 @@ impl<H: Host + Send> Runtime<H> {
     pub fn poll(&mut self, wait: Wait) -> Round {
         let look = self.waiting.look(self.engine.transport().socket_traffic());
         self.engine.poll(look);
-        if self.engine.is_holding_senders() {
+        if self.engine.budget_needs_minding() {
             self.mind_budget(false);
         }
         let round = if self.engine.has_event() { Round::HasEvent } else { Round::Empty };

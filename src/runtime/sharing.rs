@@ -153,7 +153,7 @@ impl<H: Host + Send> Runtime<H> {
         // Readers take the counters as they are now, instead of waiting.
         self.publish_counters();
         may_block();
-        if self.engine.is_holding_senders() {
+        if self.engine.budget_needs_minding() {
             self.mind_budget(true);
         }
         match self.engine.work_in_background() {

@@ -56,7 +56,8 @@ def test_nothing_is_held_where_no_thread_can_send_it(mpi):
 
 
 def test_a_thread_that_yields_lets_the_others_into_mpi(mpi):
-    mpi.run("programs/threads", "yield_unlocked")
+    # A rank also yields to the background thread, for a lock that its other threads would wait for too.
+    mpi.run("programs/threads", "yield_unlocked", settings={"BACKGROUND": "off"})
 
 
 def test_expected_messages_allocate_nothing(mpi):
