@@ -139,7 +139,7 @@ FERRY_INLINE void apply_plain(const window_t * window, const access_t * access, 
     bool is_atomic = action != FERRY_ACTION_PUT && action != FERRY_ACTION_GET;
     if (is_atomic)
         guard_window(window->id, true);
-    bool replaces = action == FERRY_ACTION_SWAP ? !memcmp(target, access->expected, place.len) : has_operand(action);
+    bool replaces = access->expected ? !memcmp(target, access->expected, place.len) : has_operand(action);
     if (has_result(action))
         memmove(result, target, place.len);
     if (reduces(action))
