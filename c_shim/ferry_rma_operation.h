@@ -140,7 +140,7 @@ FERRY_INLINE void apply_plain(const window_t * window, const access_t * access, 
     if (is_atomic)
         guard_window(window->id, true);
     bool replaces = access->expected ? !memcmp(target, access->expected, place.len) : has_operand(action);
-    if (has_result(action))
+    if (result && has_result(action))
         memmove(result, target, place.len);
     if (reduces(action))
         reduce_in_place(access->op, place.element, operand, target, place.len / MPIR_Datatype_get_basic_size(place.element));
