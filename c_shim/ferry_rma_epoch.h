@@ -21,11 +21,6 @@ static int ordered(int error)
     return error;
 }
 
-static uint32_t peer_of(const window_t * window, int rank)
-{
-    return rank == EVERY_TARGET ? FERRY_NO_PEER : our_vc(member(window, rank))->peer;
-}
-
 static int end_access(window_t * window, enum MPIDI_RMA_states next, int error)
 {
     window->win->states.access_state = next;

@@ -207,7 +207,7 @@ int hand_to_ferry(const window_t * window, const access_t * access, const place_
     if (operation.owner)
         ((MPIR_Request *) operation.owner)->ch.vc = member(window, access->rank);
     size_t waiting = 0;
-    uint32_t peer = our_vc(member(window, access->rank))->peer;
+    uint32_t peer = peer_of(window, access->rank);
     FerryOutcome outcome = ferry_window_operate(window->id, peer, &operation, &waiting);
     if (outcome != FERRY_OUTCOME_PENDING) {
         if (operation.owner)
@@ -227,7 +227,7 @@ int hand_to_ferry(const window_t * window, const access_t * access, const place_
 
 FERRY_INLINE bool put_at_once(const window_t * window, int rank, MPI_Aint offset, FerryBuffer data)
 {
-    uint32_t peer = our_vc(member(window, rank))->peer;
+    uint32_t peer = peer_of(window, rank);
     bool has_key = window->keys && window->keys[rank] != FERRY_NO_KEY;
     return data.len <= LONGEST_UNREHEARSED && peer != FERRY_NO_PEER && ferry_window_put(window->id, peer, offset, data, has_key);
 }

@@ -57,6 +57,11 @@ FERRY_INLINE MPIDI_VC_t *member(const window_t * window, int rank)
     return vc_of(window->win->comm_ptr, rank);
 }
 
+FERRY_INLINE uint32_t peer_of(const window_t * window, int rank)
+{
+    return rank == EVERY_TARGET ? FERRY_NO_PEER : our_vc(member(window, rank))->peer;
+}
+
 FERRY_INLINE bool is_own_rank(const window_t * window, int rank)
 {
     return rank == window->win->comm_ptr->rank;
@@ -108,7 +113,7 @@ static int outcome_error(const window_t * window, int rank, FerryOutcome outcome
 static int await_goal(const window_t * window, int rank, FerryGoal goal, uint64_t ticket)
 {
     for (int error = MPI_SUCCESS;; error = wait_progress_engine()) {
-        uint32_t peer = rank == EVERY_TARGET ? FERRY_NO_PEER : our_vc(member(window, rank))->peer;
+        uint32_t peer = peer_of(window, rank);
         if (error || (rank != EVERY_TARGET && peer == FERRY_NO_PEER))
             return error || !is_lost(member(window, rank)) ? error : outcome_error(window, rank, FERRY_OUTCOME_LOST);
         FerryOutcome outcome = ferry_window_check(window->id, peer, goal, ticket);
