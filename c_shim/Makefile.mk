@@ -6,7 +6,12 @@ mpi_core_sources += src/mpid/ch3/channels/nemesis/netmod/ferry/ferry_netmod.c
 
 errnames_txt_files += src/mpid/ch3/channels/nemesis/netmod/ferry/errnames.txt
 
-bin_SCRIPTS += src/mpid/ch3/channels/nemesis/netmod/ferry/ferry-info
+## A script, so that a new tool does not mean configuring MPICH again.
+INSTALL_DATA_LOCAL_TARGETS += install-ferry-tools
+.PHONY: install-ferry-tools
+install-ferry-tools:
+	DESTDIR='$(DESTDIR)' prefix='$(prefix)' bindir='$(bindir)' libdir='$(libdir)' datadir='$(datadir)' \
+	    mandir='$(mandir)' $(top_srcdir)/src/mpid/ch3/channels/nemesis/netmod/ferry/install-tools
 
 ## The Rust half comes as one position-independent object. Libtool merges an object into libmpi.a as
 ## well as libmpi.so, which it would not do with an archive, but only one that has a .lo description.

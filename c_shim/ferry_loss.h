@@ -22,6 +22,7 @@ static int peer_lost(MPIDI_VC_t * vc, const char *cause)
 {
     ferry_vc_t *own = our_vc(vc);
     bool is_over = vc->state == MPIDI_VC_STATE_MORIBUND || vc->state == MPIDI_VC_STATE_INACTIVE_CLOSED;
+    membership_changes++;
     if (!own->loss)
         own->loss = MPL_strdup(cause);
     if (!is_over && !own->is_unannounced) {

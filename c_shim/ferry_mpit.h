@@ -47,6 +47,7 @@ FERRY_HOOK void MPID_nem_ferry_register_variables(void)
 {
     FerrySetting setting;
     FerryCounter counter;
+    ferry_set_prefix(FERRY_PREFIX);
     for (size_t index = 0; index < MAX_VARIABLES && ferry_setting(index, &setting); index++)
         register_setting(&setting);
     for (size_t index = 0; index < MAX_VARIABLES && ferry_counter(index, &counter); index++)

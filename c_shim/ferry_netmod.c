@@ -5,6 +5,7 @@
 
 #include "ferry_alone.h"
 #include "ferry_direct.h"
+#include "ferry_handles.h"
 #include "ferry_mpit.h"
 #include "ferry_progress.h"
 #include "ferry_rma_epoch.h"
@@ -99,8 +100,7 @@ static int await_freed_receives(void *unused ATTRIBUTE((unused)))
 static int finish_init(void)
 {
     char card[MPI_MAX_PORT_NAME];
-    bool has_card = MPIDI_Process.my_pg_rank != 0 && ferry_has_notices() &&
-        look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
+    bool has_card = ferry_needs_first_card() && look_up_card(MPIDI_Process.my_pg, 0, card) == MPI_SUCCESS;
     ferry_announce(has_card ? card : NULL);
     MPIR_Add_finalize(await_freed_receives, NULL, MPIR_FINALIZE_CALLBACK_PRIO + 1);
     return flags.bulk_connect ? connect_to_everyone() : MPI_SUCCESS;
@@ -142,7 +142,8 @@ static int init(MPIDI_PG_t * group, int rank, char **card_end, int *card_room)
 {
     FerryOptions options = {
         .host = {.pack = pack,.unpack = unpack,.locate = list_target,.reduce = reduce_packed,.guard = guard_window,
-                 .depends_on = receive_depends_on,.identify = identify_caller,.bind = bind_peer},
+                 .depends_on = receive_depends_on,.source_of = receive_source,.identify = identify_caller,.bind = bind_peer,
+                 .name_context = name_context,.world_rank = world_rank,.collective_step = collective_step},
         .group = group->id,
         .rank = rank,
         .world_size = group->size,

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "ferry_names.h"
 #include "ferry_request.h"
 #include "ferry_peer.h"
 
@@ -17,13 +18,17 @@ static void for_each_context(const MPIR_Comm * comm, void (*act)(uint16_t))
 
 static int comm_created(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 {
+    if (!MPIR_CONTEXT_READ_FIELD(DYNAMIC_PROC, comm->recvcontext_id))
+        remember_communicator(comm);
     for_each_context(comm, ferry_attach);
     return MPI_SUCCESS;
 }
 
 static int comm_destroyed(MPIR_Comm * comm, void *unused ATTRIBUTE((unused)))
 {
+    forget_communicator(comm);
     for_each_context(comm, ferry_detach);
+    membership_changes++;
     return MPI_SUCCESS;
 }
 
@@ -89,6 +94,13 @@ static bool receive_depends_on(void *subject, void *endpoint)
 {
     MPIR_Request *request = subject;
     return depends_on(request->comm, request->dev.match.parts.rank, endpoint);
+}
+
+static uint32_t receive_source(void *subject)
+{
+    MPIR_Request *request = subject;
+    int source = request->dev.match.parts.rank;
+    return source == MPI_ANY_SOURCE ? FERRY_NO_PEER : our_vc(vc_of(request->comm, source))->peer;
 }
 
 /* The failed process that a receive or probe would wait for in vain, if there is one. */

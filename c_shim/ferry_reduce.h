@@ -34,7 +34,7 @@ typedef struct {
     MPI_Aint size, extent, value_size, index_offset;
 } element_t;
 
-static element_t describe_element(MPI_Datatype type)
+FERRY_INLINE element_t describe_element(MPI_Datatype type)
 {
     if (HANDLE_IS_BUILTIN(type)) {
         MPI_Aint size = MPIR_Datatype_get_basic_size(type);

@@ -132,6 +132,13 @@ FERRY_INLINE bool reduces(FerryAction action)
     return action == FERRY_ACTION_REDUCE || action == FERRY_ACTION_FETCH_AND_REDUCE;
 }
 
+/* Most accumulates are of one element, and a division is a large part of their time. */
+FERRY_INLINE size_t count_elements(const place_t * place)
+{
+    size_t size = describe_element(place->element).size;
+    return place->len == size ? 1 : place->len / size;
+}
+
 FERRY_INLINE void apply_plain(const window_t * window, const access_t * access, place_t place, char *target,
                               const void *operand, void *result)
 {
@@ -143,7 +150,7 @@ FERRY_INLINE void apply_plain(const window_t * window, const access_t * access, 
     if (result && has_result(action))
         memmove(result, target, place.len);
     if (reduces(action))
-        reduce_in_place(access->op, place.element, operand, target, place.len / MPIR_Datatype_get_basic_size(place.element));
+        reduce_in_place(access->op, place.element, operand, target, count_elements(&place));
     else if (replaces)
         memmove(target, operand, place.len);
     if (is_atomic)
@@ -164,7 +171,7 @@ static void choose_route(const window_t * window, int rank, FerryOperation * ope
     operation->route = mapping || is_own_rank(window, rank) ? FERRY_ROUTE_MAPPED :
         window->is_dynamic ? FERRY_ROUTE_FRAMES : FERRY_ROUTE_DIRECT;
     operation->memory = (FerryBuffer) { mapping ? mapping : info->base_addr, info->size };
-    operation->key = window->keys ? window->keys[rank] : FERRY_NO_KEY;
+    operation->keys = window->members ? window->members[rank].keys : (FerryKeys) { 0 };
 }
 
 /* More than fits one frame must not be half done when its end turns out not to be attached. */
@@ -228,7 +235,7 @@ int hand_to_ferry(const window_t * window, const access_t * access, const place_
 FERRY_INLINE bool put_at_once(const window_t * window, int rank, MPI_Aint offset, FerryBuffer data)
 {
     uint32_t peer = peer_of(window, rank);
-    bool has_key = window->keys && window->keys[rank] != FERRY_NO_KEY;
+    bool has_key = window->members && window->members[rank].keys.are_valid;
     return data.len <= LONGEST_UNREHEARSED && peer != FERRY_NO_PEER && ferry_window_put(window->id, peer, offset, data, has_key);
 }
 
@@ -245,7 +252,7 @@ FERRY_INLINE int check_elements(const access_t * access, const place_t * place)
         return mpi_error(MPI_ERR_TYPE, "the datatype of an accumulate must be made of one predefined type");
     if (reduces(access->action) && !can_reduce(access->op, place->element))
         return mpi_error(MPI_ERR_OP, "an accumulate needs a predefined operation that is defined for its datatype");
-    if (place->len % describe_element(place->element).size)
+    if (count_elements(place) * describe_element(place->element).size != place->len)
         return mpi_error(MPI_ERR_TYPE, "the datatypes of an accumulate must be made of the same predefined type");
     return MPI_SUCCESS;
 }
@@ -313,15 +320,14 @@ FERRY_INLINE int get(RESULT, PLACE, MPIR_Win * win, MPIR_Request ** request)
 /* With MPI_NO_OP the operand's arguments may be anything. */
 FERRY_INLINE int accumulate(DATA(operand), data_t * result, PLACE, MPI_Op op, MPIR_Win * win, MPIR_Request ** request)
 {
-    access_t access = {.op = op,.operand = {PASS(operand)},.result = NOTHING, TARGET };
+    data_t nothing = NOTHING, given = { PASS(operand) };
+    FerryAction action = result ? FERRY_ACTION_FETCH_AND_REDUCE : FERRY_ACTION_REDUCE;
     if (op == MPI_NO_OP)
-        access.action = FERRY_ACTION_FETCH, access.operand = access.result;
+        action = FERRY_ACTION_FETCH, given = nothing;
     else if (op == MPI_REPLACE)
-        access.action = result ? FERRY_ACTION_FETCH_AND_REPLACE : FERRY_ACTION_REPLACE;
-    else
-        access.action = result ? FERRY_ACTION_FETCH_AND_REDUCE : FERRY_ACTION_REDUCE;
-    if (result)
-        access.result = *result;
+        action = result ? FERRY_ACTION_FETCH_AND_REPLACE : FERRY_ACTION_REPLACE;
+    /* With any field left out, the compiler clears the whole struct first, which is slow. */
+    access_t access = { action, op, given, result ? *result : nothing, TARGET,.expected = NULL };
     return operate(our_window(win), &access, request);
 }
 

@@ -24,14 +24,17 @@ typedef MPI_Aint count_t;
 #endif
 
 #define EVERY_TARGET MPI_ANY_SOURCE
-/* In place of a key, from a rank that leaves its windows to CH3. */
-#define DECLINED (FERRY_NO_KEY - 1)
+/* What each member tells the others of a new window. */
+typedef struct {
+    FerryKeys keys;
+    bool declines;              /* it leaves its windows to CH3 */
+} member_t;
 
 typedef struct {
     MPIR_Win *win;
     uint16_t id;
     bool is_dynamic;
-    int64_t *keys;              /* by rank, or null if no member has one */
+    member_t *members;          /* by rank, or null if none has keys */
     int *neighbours;            /* the other ranks whose memory is mapped here */
     int neighbour_count;
     int *started;               /* the targets of MPI_Win_start */
@@ -116,7 +119,7 @@ static int await_goal(const window_t * window, int rank, FerryGoal goal, uint64_
         uint32_t peer = peer_of(window, rank);
         if (error || (rank != EVERY_TARGET && peer == FERRY_NO_PEER))
             return error || !is_lost(member(window, rank)) ? error : outcome_error(window, rank, FERRY_OUTCOME_LOST);
-        FerryOutcome outcome = ferry_window_check(window->id, peer, goal, ticket);
+        FerryOutcome outcome = ferry_window_await(window->id, peer, goal, ticket);
         if (outcome != FERRY_OUTCOME_PENDING)
             return outcome == FERRY_OUTCOME_DONE ? MPI_SUCCESS : outcome_error(window, rank, outcome);
     }
@@ -126,7 +129,7 @@ static void drop_window(window_t * window)
 {
     ferry_window_close(window->id);
     windows[window->id] = NULL;
-    MPL_free(window->keys);
+    MPL_free(window->members);
     MPL_free(window->neighbours);
     MPL_free(window->started);
     MPL_free(window);
@@ -174,29 +177,32 @@ static int take_over(int error, MPIR_Win ** made)
     MPIR_Comm *comm = win->comm_ptr;
     int node_size = comm->node_comm ? comm->node_comm->local_size : 1;
     window_t *window = MPL_malloc(sizeof *window, MPL_MEM_RMA);
-    int64_t *keys = MPL_malloc(comm->local_size * sizeof *keys, MPL_MEM_RMA);
+    member_t *members = MPL_calloc(comm->local_size, sizeof *members, MPL_MEM_RMA);
     int *neighbours = MPL_malloc(node_size * sizeof *neighbours, MPL_MEM_RMA);
-    if (!window || !keys || !neighbours)
+    if (!window || !members || !neighbours)
         MPID_Abort(NULL, MPI_ERR_NO_MEM, 1, "ferry: no memory for a window");
     *window = (window_t) {.win = win,.id = comm->recvcontext_id,.is_dynamic = win->create_flavor == MPI_WIN_FLAVOR_DYNAMIC,
-        .keys = keys,.neighbours = neighbours,.own_guard = PTHREAD_MUTEX_INITIALIZER
+        .members = members,.neighbours = neighbours,.own_guard = PTHREAD_MUTEX_INITIALIZER
     };
     windows[window->id] = window;
     mapped_operations = ferry_mapped_operations();
     find_neighbours(window);
     bool wants_key = flags.windows && node_size < comm->local_size;
-    int64_t key = ferry_window_open(window->id, (FerryBuffer) { win->base, win->size }, window->is_dynamic, wants_key);
-    keys[comm->rank] = flags.windows ? key : DECLINED;
-    error = MPIR_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, keys, sizeof key, MPIR_BYTES, comm, AFTER(MPI_SUCCESS));
+    FerryKeys keys = ferry_window_open(window->id, (FerryBuffer) { win->base, win->size }, window->is_dynamic, wants_key);
+    /* Field by field, so that no undefined padding is sent. */
+    members[comm->rank].keys.are_valid = keys.are_valid;
+    memcpy(members[comm->rank].keys.keys, keys.keys, sizeof keys.keys);
+    members[comm->rank].declines = !flags.windows;
+    error = MPIR_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, members, sizeof *members, MPIR_BYTES, comm, AFTER(MPI_SUCCESS));
 
     bool is_declined = false, has_keys = false;
     for (int rank = 0; rank < comm->local_size && !error; rank++) {
-        is_declined |= keys[rank] == DECLINED;
-        has_keys |= keys[rank] >= 0;
+        is_declined |= members[rank].declines;
+        has_keys |= members[rank].keys.are_valid;
     }
     if (!has_keys) {
-        MPL_free(keys);
-        window->keys = NULL;
+        MPL_free(members);
+        window->members = NULL;
     }
     if (error || is_declined || (error = connect_to_other_jobs(window)))
         drop_window(window);

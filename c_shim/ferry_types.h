@@ -109,12 +109,27 @@ FERRY_INLINE bool is_ours(const MPIR_Comm * comm, int rank)
     return vc_of(comm, MPL_MAX(rank, 0))->comm_ops;
 }
 
+/* Counts what can change the answer of lost_member: losses, and the ends of communicators. */
+static unsigned membership_changes;
+
+/* After a loss every wildcard receive asks, so the answers are kept. */
 static MPIDI_VC_t *lost_member(const MPIR_Comm * comm)
 {
-    for (int rank = 0; MPIDI_Failed_vc_count > 0 && rank < comm->remote_size; rank++)
-        if (is_lost(vc_of(comm, rank)))
-            return vc_of(comm, rank);
-    return NULL;
+    static struct answer {
+        const MPIR_Comm *comm;
+        unsigned changes;
+        MPIDI_VC_t *lost;
+    } answers[61];
+    if (MPIDI_Failed_vc_count == 0)
+        return NULL;
+    struct answer *answer = &answers[comm->recvcontext_id % (sizeof answers / sizeof *answers)];
+    unsigned changes = membership_changes + MPIDI_Failed_vc_count;
+    if (answer->comm != comm || answer->changes != changes) {
+        *answer = (struct answer) { comm, changes, NULL };
+        for (int rank = 0; !answer->lost && rank < comm->remote_size; rank++)
+            answer->lost = is_lost(vc_of(comm, rank)) ? vc_of(comm, rank) : NULL;
+    }
+    return answer->lost;
 }
 
 static double seconds_now(void)

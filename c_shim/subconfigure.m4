@@ -16,6 +16,8 @@ AM_COND_IF([BUILD_NEMESIS_NETMOD_FERRY],[
     dnl libibverbs, and what Rust's standard library calls.
     PAC_LIBS_ADD([-libverbs -lpthread -ldl -lm])
     AC_DEFINE([HAVE_NEMESIS_FERRY],[1],[Define if the ferry netmod is built])
+    AS_IF([test "$prefix" = NONE],[ferry_prefix=$ac_default_prefix],[ferry_prefix=$prefix])
+    AC_DEFINE_UNQUOTED([FERRY_PREFIX],["$ferry_prefix"],[Where ferry finds etc/ferry.conf])
     AC_DEFINE([ENABLE_COMM_OVERRIDES],[1],[Define if a netmod may take over tag matching])
 ])
 ])dnl

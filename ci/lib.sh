@@ -8,6 +8,10 @@ CACHE=${FERRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ferry}
 JOBS=${FERRY_JOBS:-$(nproc)}
 export ROOT CACHE JOBS
 
+# The commands in src/bin. Each is built, given a manual page, installed and packaged, for both hosts.
+# The number is how far it is optimised: in full, each would take longer than the library, at every change.
+readonly TOOLS=(ferry-info:0 ferry-fabric:1)
+
 say() { printf '%s\n' "$*" >&2; }
 
 die() {
@@ -67,16 +71,29 @@ need_rust() {
     need_packages build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev
 }
 
-# build_rust DIR: makes ferry-info, ferry.h and ferry_rust.obj there. In that object only ferry_* is global,
-# so that its copy of Rust's runtime cannot clash with that of a Rust program.
+ferry_version() { sed -n '0,/^version = "\(.*\)"/s//\1/p' "$ROOT/Cargo.toml"; }
+
+# write_manual PROGRAM DIR: makes the program's manual page there, from its own help.
+write_manual() {
+    local name=${1##*/}
+    mkdir -p "$2"
+    "$1" --help | awk -v name="$name" -v version="$(ferry_version)" -f "$ROOT/packaging/manual.awk" \
+        >"$2/$name.1"
+}
+
+# build_rust DIR: makes ferry.h and ferry_rust.obj there, and the tools in tools/bin and tools/man1. In that
+# object only ferry_* is global, so that its copy of Rust's runtime cannot clash with that of a Rust program.
 build_rust() {
-    local stage=$1 target=${CARGO_TARGET_DIR:-$ROOT/target}
+    local stage=$1 target=${CARGO_TARGET_DIR:-$ROOT/target} tool
     local release=$target/release cargo_rustc=(cargo rustc --release --locked --target-dir "$target")
     cd "$ROOT"
-    # Optimising the tool would take longer than optimising the library, at every change.
-    "${cargo_rustc[@]}" --bin ferry-info -- -C opt-level=0 -C strip=symbols
+    for tool in "${TOOLS[@]}"; do
+        "${cargo_rustc[@]}" --bin "${tool%:*}" -- -C "opt-level=${tool#*:}" -C strip=symbols
+        tool=${tool%:*}
+        install -D --target-directory "$stage/tools/bin" "$release/$tool"
+        write_manual "$release/$tool" "$stage/tools/man1"
+    done
     "${cargo_rustc[@]}" --lib --crate-type staticlib
-    cp "$release/ferry-info" "$stage"
     cp "$release/ferry.h" "$stage"
     nm --defined-only --extern-only "$release/libferry.a" 2>/dev/null |
         awk '$3 ~ /^ferry_/ { print $3 }' >"$stage/exports"
@@ -124,7 +141,42 @@ source_package() {
     printf '%s\n' "${archives[0]}"
 }
 
+download_packages() {
+    local folder=$1 needed archive
+    shift
+    rm -rf "$folder.part"
+    mkdir -p "$folder.part/archives"
+    cd "$folder.part/archives"
+    private_apt --simulate --no-install-recommends install "$@" >plan
+    mapfile -t needed < <(awk '$1 == "Inst" { print $2 }' plan)
+    private_apt download "$@" "${needed[@]}"
+    mkdir -p ../usr/{bin,lib,sbin}
+    ln -s usr/{bin,lib,sbin} ..
+    for archive in *.deb; do
+        dpkg-deb --fsys-tarfile "$archive" | tar --extract --keep-directory-symlink --directory ..
+    done
+    cd /
+    rm -r "$folder.part/archives"
+    mv -T "$folder.part" "$folder"
+}
+
+# unpacked_packages PACKAGE...: prints a folder that holds their files, and those of what they need and this
+# machine lacks. Nothing is installed, so no daemon starts and no alternative changes.
+unpacked_packages() (
+    folder=$CACHE/unpacked/$(echo "$*" | digest)
+    lock "$CACHE/unpacked"
+    [[ -d $folder ]] || step "Downloading $*" download_packages "$folder" "$@"
+    printf '%s\n' "$folder"
+)
+
 digest() { sha256sum | cut -c1-16; }
+
+# A folder that the user named, which need not exist.
+absolute() { realpath --canonicalize-missing --no-symlinks -- "${1/#\~\//$HOME/}"; }
+
+# Any text as a string literal of C, or of Tcl.
+c_string() { printf '"%s"' "$(printf %s "$1" | od -An -v -to1 | tr -d '\n' | tr ' ' '\134')"; }
+tcl_string() { printf '"%s"' "$(printf %s "$1" | LC_ALL=C sed -z 's/[][\\"${}]/\\&/g; s/\n/\\n/g')"; }
 
 # Holds a lock on a folder until the script ends, so that two runs do not build in it at once.
 lock() {

@@ -11,6 +11,13 @@
 #include <stdlib.h>
 #include <time.h>
 
+/* How the names of ferry's performance variables start. */
+#ifdef OPEN_MPI
+#define FERRY "mtl_ferry"
+#else
+#define FERRY "ferry"
+#endif
+
 enum { SMALL = 8, MEDIUM = 4096, LARGE = 1 << 20 };
 enum { TAG_DATA, TAG_AGAIN, TAG_STOP };
 
@@ -107,9 +114,9 @@ static int run(void)
     exchange(LARGE);
 
     /* Both ends count a connection. */
-    unsigned long long tcp = job_level("ferry_tcp_connections") / 2;
-    unsigned long long verbs = job_level("ferry_verbs_connections") / 2;
-    if (tcp + verbs + job_level("ferry_shm_bytes") == 0) {
+    unsigned long long tcp = job_level(FERRY "_tcp_connections") / 2;
+    unsigned long long verbs = job_level(FERRY "_verbs_connections") / 2;
+    if (tcp + verbs + job_level(FERRY "_shm_bytes") == 0) {
         if (rank == 0)
             fputs("hello: ferry carried nothing. It takes two ranks or more, and ferry as the netmod.\n", stderr);
         return EXIT_FAILURE;

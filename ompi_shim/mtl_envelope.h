@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "mtl_types.h"
+#include "mtl_names.h"
 
 #define MAX_COMMUNICATOR_ID (UINT16_MAX / 2)
 
@@ -35,6 +35,7 @@ FERRY_INLINE void fill_status(ompi_status_public_t * status, FerryEnvelope patte
 static int add_comm(mca_mtl_base_module_t * module, ompi_communicator_t * comm)
 {
     lock();
+    communicators[COMMUNICATOR_ID(comm)] = comm;
     ferry_attach(user_context(comm));
     ferry_attach(user_context(comm) + 1);
     unlock();
@@ -44,6 +45,7 @@ static int add_comm(mca_mtl_base_module_t * module, ompi_communicator_t * comm)
 static int del_comm(mca_mtl_base_module_t * module, ompi_communicator_t * comm)
 {
     lock();
+    communicators[COMMUNICATOR_ID(comm)] = NULL;
     ferry_detach(user_context(comm));
     ferry_detach(user_context(comm) + 1);
     unlock();

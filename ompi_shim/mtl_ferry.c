@@ -3,6 +3,7 @@
  * Like MPICH's shim, this translates and holds no protocol, and is one translation unit. */
 
 #include "mtl_lifecycle.h"
+#include "mtl_providers.h"
 
 #include "opal/util/argv.h"
 
@@ -87,6 +88,7 @@ static bool is_named(void)
 /* The first that Open MPI calls. Its loader checks only the version of the MCA, which all recent releases share. */
 static int register_component(void)
 {
+    keep_providers_loaded();
     char running[MPI_MAX_LIBRARY_VERSION_STRING];
     PMPI_Get_library_version(running, &(int) { 0 });
     if (strncmp(running, BUILT_FOR, strlen(BUILT_FOR)) == 0) {

@@ -16,8 +16,9 @@ static void start(void)
     char job[16];
     snprintf(job, sizeof job, "%u", OMPI_PROC_MY_NAME->jobid);
     FerryOptions options = {
-        .host = {.pack = pack,.unpack = unpack,.depends_on = receive_depends_on,.identify = identify_caller,
-                 .bind = bind_peer},
+        .host = {.pack = pack,.unpack = unpack,.depends_on = receive_depends_on,.source_of = receive_source,
+                 .identify = identify_caller,.bind = bind_peer,
+                 .name_context = name_context,.world_rank = world_rank,.collective_step = collective_step},
         .group = job,
         .rank = OMPI_PROC_MY_NAME->vpid,
         .world_size = ompi_process_info.num_procs,
@@ -36,7 +37,7 @@ static void start(void)
 
 static void announce_notices(void)
 {
-    char *card = OMPI_PROC_MY_NAME->vpid != 0 && ferry_has_notices()? look_up_card(own_job_process(0)) : NULL;
+    char *card = ferry_needs_first_card()? look_up_card(own_job_process(0)) : NULL;
     ferry_announce(card);
     free(card);
 }

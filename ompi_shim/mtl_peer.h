@@ -7,7 +7,7 @@
 #define CARD_KEY "mtl.ferry"
 
 /* Every process that has been contacted, or has called. */
-static peer_t *peers;
+static peer_t *lost_peers, *peers;
 static int peers_in_use, peers_lost, own_job_connections;
 
 /* Before that, Open MPI has yet to make its processes, and would make a second for any that called. */
@@ -40,6 +40,7 @@ FERRY_INLINE peer_t *peer_of(ompi_proc_t * process)
 static void free_peers(void)
 {
     peers_in_use = peers_lost = own_job_connections = 0;
+    lost_peers = NULL;
     for (peer_t * peer; (peer = peers); free(peer)) {
         peers = peer->next;
         peer->process->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] = NULL;
@@ -90,6 +91,8 @@ static void peer_lost(peer_t * peer, const char *cause)
                  is_of_own_job(peer->process) ? "" : " of another job", opal_get_proc_hostname(&peer->process->super));
         ferry_report_loss(name, cause);
         peer->state = PEER_LOST;
+        peer->next_lost = lost_peers;
+        lost_peers = peer;
         peers_lost++;
     }
     forget(peer);
@@ -147,8 +150,8 @@ static bool may_come_from(ompi_communicator_t * comm, int source, const peer_t *
 
 static __attribute__((cold)) bool may_come_from_the_lost(ompi_communicator_t * comm, int source)
 {
-    for (peer_t * peer = peers; peer; peer = peer->next)
-        if (peer->state == PEER_LOST && may_come_from(comm, source, peer))
+    for (peer_t * peer = lost_peers; peer; peer = peer->next_lost)
+        if (may_come_from(comm, source, peer))
             return true;
     return false;
 }

@@ -40,7 +40,16 @@ static bool receive_depends_on(void *subject, void *endpoint)
         may_come_from(request->comm, request->envelope.source, peer);
 }
 
-/* The same for a probe. What a lost peer has sent can still be received. */
+static uint32_t receive_source(void *subject)
+{
+    request_t *request = subject;
+    int source = request->envelope.source;
+    ompi_proc_t *process = source == MPI_ANY_SOURCE ? NULL : ompi_group_peer_lookup_existing(request->comm->c_remote_group, source);
+    peer_t *peer = process ? process->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_MTL] : NULL;
+    return peer ? peer->id : FERRY_NO_PEER;
+}
+
+/* Like receive_depends_on, for a probe. What a lost peer has sent can still be received. */
 FERRY_INLINE bool would_wait_in_vain(ompi_communicator_t * comm, int source)
 {
     return OPAL_UNLIKELY(peers_lost) && may_come_from_the_lost(comm, source);

@@ -19,7 +19,8 @@
 #define PEER_ERROR MPI_ERR_OTHER
 
 typedef struct peer {
-    struct peer *next;
+    /* Among all, and among those that are lost. */
+    struct peer *next, *next_lost;
     ompi_proc_t *process;
     /* FERRY_NO_PEER before the first contact, and after the last. */
     uint32_t id;

@@ -26,6 +26,7 @@ static void register_variables(const mca_base_component_t * component)
     FerryParameter setting;
     FerryCounter counter;
     ferry_speak_open_mpi();
+    ferry_set_prefix(FERRY_PREFIX);
     for (size_t row = 0; row < MAX_SETTINGS && ferry_parameter(row, &setting); parameter_count = ++row) {
         parameters[row].value = (char *) setting.initial;
         parameters[row].index =

@@ -16,8 +16,11 @@ macro_rules! c_string {
     };
 }
 
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 pub mod card;
 pub mod config;
+pub mod diagnosis;
 pub mod engine;
 #[allow(unsafe_code)]
 pub mod ffi;

@@ -25,6 +25,10 @@ impl<T> Default for PerPeer<T> {
 
 impl<T: Default> PerPeer<T> {
     pub fn set(&mut self, peer: PeerId, value: T) {
+        // Doubling would leave up to half of a large job's table unused.
+        if peer.index() >= self.0.capacity() {
+            self.0.reserve_exact(peer.index() + 8 + peer.index() / 16 - self.0.len());
+        }
         self.0.resize_with(self.0.len().max(peer.index() + 1), T::default);
         self.0[peer.index()] = value;
     }
@@ -44,6 +48,10 @@ impl<T> PerPeer<T> {
     #[inline(always)]
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut T> {
         self.0.get_mut(peer.index())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub fn peers(&self) -> impl Iterator<Item = PeerId> + use<T> {

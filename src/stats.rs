@@ -13,7 +13,7 @@ pub struct Variable {
 
 macro_rules! stats {
     ($(#[doc = $help:literal] $field:ident: $class:ident,)*) => {
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
         pub struct Stats {
             $(#[doc = $help] pub $field: u64,)*
         }
@@ -113,6 +113,14 @@ stats! {
     window_operations: COUNTER,
     /// Bytes of those that went by RDMA, or with one copy into or out of a neighbour's own memory.
     window_direct_bytes: COUNTER,
+    /// Datagrams sent: messages, acknowledgements, and those that open and check connections.
+    datagrams: COUNTER,
+    /// Packets that were sent again, after a loss or a change of path.
+    resent_packets: COUNTER,
+    /// Times that a peer has been given reliable queue pairs.
+    promotions: COUNTER,
+    /// Times that a peer's queue pairs have been closed while its connection went on.
+    demotions: COUNTER,
 }
 
 impl Stats {

@@ -64,7 +64,7 @@ fn card(addresses: Vec<ListenAddress>) -> Card {
         port: 1,
         addresses,
         listens_everywhere: true,
-        has_verbs: false,
+        rails: Vec::new(),
         local_socket: None,
         notices: 0,
     }

@@ -18,7 +18,7 @@ fn streamed(choice: &mut CopyChoice, size: usize, ticks: impl Fn(u64) -> [u64; 2
 fn the_first_messages_are_fetched_and_so_are_those_that_follow_an_unfinished_trial() {
     let mut choice = CopyChoice::default();
     let ways: Vec<_> = (0..64).map(|_| choice.choose(SIZE)).collect();
-    assert_eq!(ways, [[Way::Fetch; 8].as_slice(), &[Way::Stream; 8], &[Way::Fetch; 48]].concat());
+    assert_eq!(ways, [[Way::Direct; 8].as_slice(), &[Way::Stream; 8], &[Way::Direct; 48]].concat());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferry::card::{Card, Secret};
 use ferry::transport::Caller;
-use ferry::transport::handshake::WRONG_SECRET;
+use ferry::transport::handshake::{Hello, WRONG_SECRET};
 use ferry::transport::tcp::routes::Routes;
 use ferry::transport::tcp::{Dial, DialFailure, Task};
 
@@ -24,13 +24,14 @@ fn start(host: u64, addresses: usize) -> (Dial, TcpListener) {
         port: listener.local_addr().unwrap().port(),
         addresses: vec![IpAddr::from([127, 0, 0, 1]).into(); addresses],
         listens_everywhere: false,
-        has_verbs: false,
+        rails: Vec::new(),
         local_socket: None,
         notices: 0,
     };
     let (caller, routes) =
         (Caller::Rank { group: "job".into(), rank: 0 }, Routes::new(OWN_HOST, vec![], vec![], "IFACE"));
-    (Dial::new(card, caller, &routes, TIMEOUT, Duration::ZERO), listener)
+    let hello = Hello::Call { caller, verbs: Err("none".into()), requires_verbs: false };
+    (Dial::new(card, hello, &routes, TIMEOUT, Duration::ZERO), listener)
 }
 
 /// Fails the attempts with these errors, and then with the last. Also returns when the last attempt began.
@@ -89,13 +90,13 @@ fn a_silent_listener_is_kept_while_the_next_address_is_tried() {
     let (mut dial, listener) = start(OTHER_HOST, 2);
     let (first, _) = dial.attempt(Duration::ZERO).unwrap();
     let (mut first_callee, first_address) = listener.accept().unwrap();
-    dial.greet(Duration::ZERO, |_, _| Vec::new());
+    dial.greet(Duration::ZERO);
     assert!(!dial.is_overdue(STEP) && dial.is_overdue(TIMEOUT));
     dial.set_aside(first, TIMEOUT);
 
     let (second, task) = dial.attempt(TIMEOUT).unwrap();
     let _second_callee = listener.accept().unwrap();
-    dial.greet(TIMEOUT, |_, _| Vec::new());
+    dial.greet(TIMEOUT);
     assert!(task == Task::Greet && !dial.is_overdue(TIMEOUT * 100), "a peer may compute for ever");
 
     first_callee.write_all(b"reply").unwrap();

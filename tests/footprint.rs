@@ -1,42 +1,15 @@
 //! How much of the heap an engine takes for a message that came before its receive.
 
+#[path = "scale/heap.rs"]
+mod heap;
 #[path = "../fuzz/src/rig.rs"]
 pub mod rig;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use ferry::engine::frame::Frame;
+use heap::HEAP;
 use rig::{Rig, SUSPECT, eager, envelope};
 
 const MAX_OVERHEAD: usize = 128;
-
-thread_local!(static HEAP: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-/// What glibc's allocator takes for a block.
-fn cost(layout: Layout) -> usize {
-    (layout.size() + 8).next_multiple_of(16).max(32)
-}
-
-// SAFETY: the system's allocator does the work, and counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP.set(HEAP.get().wrapping_add(cost(layout)));
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        HEAP.set(HEAP.get().wrapping_sub(cost(layout)));
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// The most bytes for each message, beyond its payload, at any depth from 1,000 to 70,000.
 fn worst_overhead(payload_len: usize, frame: impl Fn(i32) -> Vec<u8>) -> usize {

@@ -9,15 +9,15 @@ use fastrand::Rng;
 use ferry::engine::frame::{Frame, HEADER_LEN, MAX_EAGER, Verb, WindowFrame};
 use ferry::engine::{ANY, Envelope, Event};
 use ferry::transport::link::chunk;
-use ferry::transport::{Remote, Signal};
+use ferry::transport::{Keys, Signal};
 use rig::{BYSTANDER, EAGER_LIMIT, MAX_REGION, Rig, SUSPECT, eager, envelope};
 
 fn any_frame(rng: &mut Rng) -> Frame {
     let envelope = Envelope { context: rng.u16(..), source: rng.i32(0..), tag: rng.i32(0..) };
     let (id, transfer, flag, size) =
         (rng.u32(..), rng.u16(..), rng.bool(), rng.usize(..=isize::MAX as usize));
-    let remote = rng.bool().then(|| Remote { address: rng.u64(..), key: rng.u32(..) });
-    match rng.u8(..16) {
+    let remote = rng.bool().then(|| (rng.u64(..), rng.u32(..)));
+    match rng.u8(..19) {
         0 => Frame::Eager { envelope, id, size: rng.usize(..=MAX_EAGER), is_sync: flag },
         1 => Frame::Offer { envelope, id, size, is_contiguous: flag, is_held: false },
         2 => Frame::Matched { id },
@@ -32,10 +32,13 @@ fn any_frame(rng: &mut Rng) -> Frame {
         11 => Frame::Recall { id, ticket: rng.u64(..) },
         12 => Frame::Recalled { ticket: rng.u64(..), size: rng.usize(..=MAX_EAGER) },
         13 => Frame::Pushed { transfer },
+        15 => Frame::Keys { id, keys: Keys([(); 4].map(|()| rng.u32(..))) },
         14 => {
             let (verb, size) = (rng.choice(Verb::ALL).unwrap(), rng.usize(..=MAX_EAGER));
             Frame::Window(WindowFrame { window: transfer, verb, count: id, flag, word: rng.u64(..), size })
         }
+        16 => Frame::Checkpoint,
+        17 => Frame::CheckpointAnswer,
         _ => Frame::CancelAnswer { id, is_cancelled: flag },
     }
 }
@@ -47,7 +50,7 @@ fn offer(tag: i32, size: usize, is_contiguous: bool) -> Vec<u8> {
 }
 
 fn grant(id: u32, len: usize, is_last: bool) -> Vec<u8> {
-    let remote = Some(Remote { address: 0, key: 0 });
+    let remote = Some((0, 0));
     Frame::Grant { id, transfer: 0, len: len as u32, is_last, remote }.encode().into()
 }
 
@@ -122,6 +125,29 @@ fn a_long_stream_of_data_lets_other_frames_through() {
     assert!(sizes.len() > 1 && sizes.iter().sum::<usize>() == len, "{sizes:?}");
 }
 
+#[test]
+fn a_sender_gets_only_so_far_ahead_however_much_its_socket_takes() {
+    let mut rig = Rig::with_pool(1);
+    rig.engine.transport().checkpoint_interval = Some(10 * (EAGER_LIMIT as u32 + 96));
+    // A payload that is only offered takes none of the receiver's memory.
+    rig.send(SUSPECT, 1 << 20, true, false);
+    let sends = Vec::from_iter((0..100).map(|_| rig.send(SUSPECT, EAGER_LIMIT, true, false).0));
+    let ended = |rig: &Rig| sends.iter().filter(|it| !rig.is_pending[it.0]).count();
+    rig.run();
+    assert_eq!(ended(&rig), 40);
+
+    // Otherwise two senders could wait for each other.
+    rig.feed(SUSPECT, &Frame::Checkpoint.encode());
+    rig.run();
+    assert!(rig.engine.transport().output[SUSPECT.index()].ends_with(&Frame::CheckpointAnswer.encode()));
+
+    for expected in [50, 60, 70, 80, 90, 100] {
+        rig.feed(SUSPECT, &Frame::CheckpointAnswer.encode());
+        rig.run();
+        assert_eq!(ended(&rig), expected);
+    }
+}
+
 /// The suspect owes a grant for its send 1 and has been granted transfer 1. The bystander has been granted transfer 0.
 fn assert_fails_only_the_suspect(what: &str, offend: impl FnOnce(&mut Rig) -> Vec<Event>) {
     let mut rig = Rig::with_pool(4);
@@ -187,6 +213,7 @@ fn a_bad_frame_fails_its_peer_and_nothing_else() {
         ),
         ("a payload that nobody recalled", header(Frame::Recalled { ticket: 0, size: 1 })),
         ("data that nobody asked it for", header(Frame::Pushed { transfer: 0 })),
+        ("an answer to no checkpoint", header(Frame::CheckpointAnswer)),
         ("an answer for no cancel", header(Frame::CancelAnswer { id: 1, is_cancelled: true })),
         ("data that nobody asked it for", header(Frame::Data { transfer: 0, size: 1 })),
         ("data that nobody asked it for", header(Frame::Data { transfer: u16::MAX, size: 1 })),
@@ -231,8 +258,8 @@ fn garbage_harms_no_other_peer() {
 fn a_chunk_must_be_as_long_as_its_header_says() {
     let mut rng = Rng::with_seed(2);
     for len in [0, 1, chunk::CELL_LEN, chunk::BUFFER_LEN - chunk::HEADER_LEN] {
-        for is_ring_offer in [false, true] {
-            let header = chunk::Header { credit: rng.u32(..), number: rng.u16(..), len, is_ring_offer };
+        for is_note in [false, true] {
+            let header = chunk::Header { credit: rng.u32(..), number: rng.u16(..), len, is_note };
             let mut bytes = header.encode().to_le_bytes().to_vec();
             bytes.resize(chunk::BUFFER_LEN + 1, 0);
             for end in 0..=bytes.len() {

@@ -6,55 +6,63 @@ mod any_input;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
-use ferry::card::{Card, CardError, ListenAddress, MAX_LEN, Secret, VERSION};
+use ferry::card::{Card, CardError, Gid, LinkLayer, ListenAddress, MAX_LEN, PortAddress, Secret, VERSION};
 use ferry::transport::Caller;
-use ferry::transport::handshake::{
-    Hello, PREAMBLE_LEN, Reply, Sequel, check_preamble, decode, encode, preamble,
-};
-use ferry::transport::verbs::Address;
-use ferry::transport::verbs::port::{Gid, LinkLayer};
+use ferry::transport::handshake::{Hello, PREAMBLE_LEN, Reply, check_preamble, decode, encode, preamble};
+use ferry::transport::link::Greeting;
+use ferry::transport::link::packet::Name;
 
 fn any_card(rng: &mut Rng) -> Card {
     let count = rng.usize(1..=4);
     let address = |rng: &mut Rng| -> IpAddr {
         if rng.bool() { Ipv4Addr::from(rng.u32(..)).into() } else { Ipv6Addr::from(rng.u128(..)).into() }
     };
-    Card {
+    let mut card = Card {
         secret: Secret(rng.u128(..).to_le_bytes()),
         host: rng.u64(..),
         port: rng.u16(1..),
         addresses: (0..count).map(|_| address(rng).into()).collect(),
         listens_everywhere: rng.bool(),
-        has_verbs: rng.bool(),
+        rails: (0..rng.usize(..=4)).map(|_| any_address(rng)).collect(),
         local_socket: rng.bool().then(|| rng.u32(..1 << 20)),
         notices: rng.u32(..),
-    }
+    };
+    card.shorten();
+    card
 }
 
 fn cards() -> impl Iterator<Item = Card> {
     (0..300).map(|seed| any_card(&mut Rng::with_seed(seed)))
 }
 
-fn any_address(rng: &mut Rng) -> Address {
+fn any_address(rng: &mut Rng) -> PortAddress {
     let gid = |index| Gid { index, address: rng.u128(..).into(), is_roce_v2: rng.bool() };
-    Address {
+    PortAddress {
         gids: (0..3).map(gid).collect(),
         queue_pair: rng.u32(..),
-        psn: rng.u32(..),
         link_layer: if rng.bool() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand },
         lid: rng.u16(..),
         pkey: rng.u16(..),
         needs_global_header: rng.bool(),
         mtu: 128 << rng.u32(..7),
-        max_message: rng.u32(..),
-        read_depth: rng.u8(..),
-        credits: rng.u16(..300),
-        probe_target: (rng.u64(..), rng.u32(..)),
     }
 }
 
+fn any_greeting(rng: &mut Rng) -> Box<Greeting> {
+    let name = Name { token: rng.u64(..), index: rng.u32(..) };
+    Greeting {
+        name,
+        card: any_card(rng),
+        credits: rng.u16(..300),
+        allows_socket: rng.bool(),
+        has_room: rng.bool(),
+    }
+    .into()
+}
+
 fn any_hello(rng: &mut Rng) -> Hello {
-    Hello { caller: Caller::Rank { group: "kvs_1_0".into(), rank: rng.u32(..) }, verbs: Ok(any_address(rng)) }
+    let caller = Caller::Rank { group: "kvs_1_0".into(), rank: rng.u32(..) };
+    Hello::Call { caller, verbs: Ok(any_greeting(rng)), requires_verbs: rng.bool() }
 }
 
 #[test]
@@ -68,7 +76,7 @@ fn a_card_survives_as_text_that_mpich_need_not_escape() {
 
 #[test]
 fn a_card_that_is_cut_or_padded_says_so() {
-    for text in cards().map(|card| card.to_string()) {
+    for text in cards().map(|card| card.to_string()).filter(|text| text.len() < MAX_LEN) {
         let body = text.splitn(3, '-').last().unwrap();
         let (start, expected) = (text.len() - body.len(), body.len());
         assert!((0..start).all(|end| text[..end].parse::<Card>().is_err()));
@@ -109,7 +117,10 @@ fn a_card_with_many_addresses_keeps_the_best_that_fit() {
     for mut card in cards().take(10) {
         card.addresses.clone_from(&all);
         card.shorten();
-        assert!(card.addresses.len() >= 4 && all.starts_with(&card.addresses));
+        assert!(
+            card.addresses.len() >= if card.rails.is_empty() { 4 } else { 2 }
+                && all.starts_with(&card.addresses)
+        );
         assert_eq!(card.to_string().parse().as_ref(), Ok(&card));
         card.addresses.push(all[0]);
         assert!(card.to_string().len() > MAX_LEN, "it dropped more than it had to");
@@ -151,13 +162,15 @@ fn a_message_decodes_only_when_it_is_exactly_whole() {
     }
     let rng = &mut Rng::with_seed(1);
     check(any_hello(rng));
-    check(Hello { caller: Caller::Port { tag: 7 }, verbs: Err("no port".into()) });
-    check(Reply::Welcome(Ok((any_address(rng), 2))));
+    check(Hello::Call {
+        caller: Caller::Port { tag: 7 },
+        verbs: Err("no port".into()),
+        requires_verbs: true,
+    });
+    check(Reply::Welcome(Ok(any_greeting(rng))));
     check(Reply::Welcome(Err("no port".into())));
-    check(Reply::Probed(Ok(())));
-    check(Sequel::Again(any_address(rng)));
-    check(Sequel::Ready(Ok(())));
-    check(Sequel::Ready(Err("no path".into())));
+    check(Hello::Rejoin(any_greeting(rng).name));
+    check(Reply::Rejoined);
 }
 
 #[test]
@@ -173,7 +186,7 @@ fn damage_is_refused_or_harmless() {
             0 => any_card(rng).to_string().into_bytes(),
             1 => encode(&any_card(rng)).split_off(2),
             2 => encode(&any_hello(rng)).split_off(2),
-            _ => encode(&Reply::Welcome(Ok((any_address(rng), rng.u8(..5))))).split_off(2),
+            _ => encode(&Reply::Welcome(Ok(any_greeting(rng)))).split_off(2),
         };
         for _ in 0..rng.usize(..4) {
             let at = rng.usize(..input.len());

@@ -9,7 +9,7 @@ use ferry::config::{Settings, TransportChoice};
 use ferry::engine::{Endpoint, Engine, Envelope, Event, Host, Identity, Request};
 use ferry::memory::Buffer;
 use ferry::report::Notices;
-use ferry::transport::handshake::{Hello, Reply, Sequel, decode, encode, preamble};
+use ferry::transport::handshake::{Hello, Reply, decode, encode, preamble};
 use ferry::transport::tcp::address::Wishes;
 use ferry::transport::{Caller, Look, Network, PeerId, Placement};
 
@@ -115,8 +115,11 @@ impl Job {
     }
 
     fn hello(&mut self) -> Vec<u8> {
-        [preamble(&self.card(0).secret), encode(&Hello { caller: caller(2), verbs: Err("none".into()) })]
-            .concat()
+        [
+            preamble(&self.card(0).secret),
+            encode(&Hello::Call { caller: caller(2), verbs: Err("none".into()), requires_verbs: false }),
+        ]
+        .concat()
     }
 
     fn only_loss(&mut self) -> (usize, usize, String) {
@@ -185,7 +188,7 @@ fn a_peer_that_sends_garbage_after_its_handshake_is_lost_alone() {
         job.ranks[0].poll(Look::Thorough);
     }
     job.run_until(|job| job.ranks[0].host().0[2].is_some());
-    socket.write_all(&[encode(&Sequel::Ready(Err("none".into()))), vec![0xff; 100]].concat()).unwrap();
+    socket.write_all(&[0xff; 100]).unwrap();
     assert_eq!(job.only_loss(), (0, 2, "it broke the protocol with an unknown kind of frame".into()));
     job.exchange();
     assert_eq!(job.losses, []);

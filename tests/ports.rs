@@ -1,9 +1,10 @@
 //! The choice of an RDMA port and of the path between two, on made-up hardware.
 
+use ferry::card::{Gid, LinkLayer, PortAddress};
 use ferry::config::{DeviceFilter, Settings};
 use ferry::transport::Placement;
-use ferry::transport::verbs::port::{Gid, LinkLayer, Port, choose};
-use ferry::transport::verbs::{Address, Path};
+use ferry::transport::verbs::address::{self, Path};
+use ferry::transport::verbs::port::{Port, choose, further};
 
 const V1: bool = false;
 const V2: bool = true;
@@ -153,18 +154,14 @@ fn only_roce_v2_takes_the_lossless_class_unasked() {
 #[test]
 fn the_mtu_setting_only_lowers_and_rounds_down() {
     let port = Port { mtu: 2048, ..infiniband("a") };
-    let mtu = |mtu| connect(&port, &port, &Settings { mtu, ..Settings::default() }).unwrap()[0].mtu_bytes();
+    let mtu = |mtu| connect(&port, &port, &Settings { mtu, ..Settings::default() }).unwrap()[0].mtu;
     assert_eq!([None, Some(4096), Some(1500), Some(256)].map(mtu), [2048, 2048, 1024, 256]);
 }
 
-/// The paths of a callee and of its caller, as the handshake makes them.
+/// The paths of a callee and of its caller.
 fn connect(callee: &Port, caller: &Port, settings: &Settings) -> Result<[Path; 2], String> {
-    let mut ours = Address { queue_pair: 1, psn: 10, ..Address::of(callee, settings) };
-    let theirs = Address { queue_pair: 2, psn: 20, ..Address::of(caller, settings) };
-    let gids = ours.pair_gids(&theirs)?;
-    let there = ours.path_to(&theirs, gids, callee, settings)?;
-    ours.gids = vec![ours.gids[gids.0]];
-    Ok([there, theirs.path_to(&ours, (gids.1, 0), caller, settings)?])
+    let (ours, theirs) = (address::of(callee, settings), address::of(caller, settings));
+    Ok([address::path(&ours, &theirs, callee, settings)?, address::path(&theirs, &ours, caller, settings)?])
 }
 
 /// The GID that each end sends from, having checked that the other end sends to it.
@@ -217,11 +214,7 @@ fn ports_with_nothing_in_common_say_so() {
 fn infiniband_goes_by_lid_at_the_smaller_mtu() {
     let (callee, caller) = (infiniband("a"), Port { lid: 9, mtu: 1024, ..infiniband("b") });
     let [there, back] = connect(&callee, &caller, &Settings::default()).unwrap();
-    assert_eq!([&there, &back].map(|it| (it.lid, it.global, it.mtu)), [(9, None, 3), (7, None, 3)]);
-    assert_eq!(
-        [there, back].map(|it| (it.queue_pair, it.send_psn, it.receive_psn)),
-        [(2, 10, 20), (1, 20, 10)]
-    );
+    assert_eq!([&there, &back].map(|it| (it.lid, it.global, it.mtu)), [(9, None, 1024), (7, None, 1024)]);
 }
 
 #[test]
@@ -240,22 +233,48 @@ fn another_infiniband_subnet_is_refused() {
 #[test]
 fn a_malformed_address_makes_no_path() {
     let (port, usual) = (&infiniband("a"), &Settings::default());
-    let ours = Address::of(port, usual);
-    let flaws: [fn(&mut Address); 7] = [
-        |it| it.credits = 0,
-        |it| it.credits = 257,
+    let ours = address::of(port, usual);
+    let flaws: [fn(&mut PortAddress); 5] = [
         |it| it.mtu = 0,
         |it| it.mtu = 8192,
-        |it| it.max_message = 0,
+        |it| it.mtu = 1500,
         |it| it.gids.clear(),
         |it| it.link_layer = LinkLayer::Ethernet,
     ];
     for flaw in flaws {
         let mut theirs = ours.clone();
         flaw(&mut theirs);
-        assert!(ours.path_to(&theirs, (0, 0), port, usual).is_err(), "{theirs:?}");
+        assert!(address::path(&ours, &theirs, port, usual).is_err(), "{theirs:?}");
     }
-    assert!(
-        ours.path_to(&ours, (0, 0), port, usual).is_ok() && ours.path_to(&ours, (1, 0), port, usual).is_err()
+    assert!(address::path(&ours, &ours, port, usual).is_ok());
+}
+
+#[test]
+fn further_ports_are_the_nearest_then_the_fastest_of_the_same_kind() {
+    let ports = [
+        Port { rate_gbps: 200.0, ..infiniband("a") },
+        Port { rate_gbps: 25.0, numa_node: Some(1), ..infiniband("b") },
+        Port { rate_gbps: 100.0, ..infiniband("c") },
+        Port { state: "down", ..infiniband("d") },
+        roce("e", &[("::ffff:192.0.2.1", V2)]),
+    ];
+    let taken = |rails, numa_node| {
+        further(
+            &ports,
+            2,
+            &Settings { rails, ..Settings::default() },
+            &Placement { local_rank: 0, numa_node },
+        )
+    };
+    assert_eq!(
+        [taken(1, None), taken(2, None), taken(2, Some(1)), taken(4, None)],
+        [vec![], vec![0], vec![1], vec![0, 1]]
     );
+}
+
+#[test]
+fn both_ends_pick_the_same_gids_among_equals() {
+    let one = roce("a", &[("::ffff:192.0.2.1", V2), ("::ffff:198.51.100.1", V2)]);
+    let other = roce("b", &[("::ffff:198.51.100.2", V2), ("::ffff:192.0.2.2", V2)]);
+    assert_eq!(paired([&one, &other], &Settings::default())[0].0, "::ffff:192.0.2.1");
 }

@@ -289,3 +289,41 @@ fn an_interface_list_takes_names_and_subnets() {
         }
     }
 }
+
+#[test]
+fn seconds_take_a_unit() {
+    for text in ["120", "120s", "120 sec", "2min", "2 minutes", "2m", "1min 60s", "119.5s"]
+        .into_iter()
+        .flat_map(as_typed)
+    {
+        let read = settings(&[("_LINK_TIMEOUT", &text), ("_STALL_REPORT", &text)]);
+        assert_eq!((read.link_timeout, read.stall_report), (120, 120), "{text:?}");
+    }
+    for text in ["off", "0", "no", "unlimited"].into_iter().flat_map(as_typed) {
+        assert_eq!(settings(&[("_STALL_REPORT", &text)]).stall_report, 0, "{text:?}");
+    }
+    for text in ["1", "2days", "-5s", "soon", "1,5min"] {
+        assert!(config(&[("_LINK_TIMEOUT", text)]).settings().is_err(), "{text}");
+    }
+}
+
+#[test]
+fn unlimited_is_the_most_that_a_limit_allows() {
+    for text in ["unlimited", "inf"].into_iter().flat_map(as_typed) {
+        let names = ["_PIN_LIMIT", "_UNEXPECTED_LIMIT", "_QUEUE_PAIRS", "_RAILS", "_LINK_TIMEOUT", "_SPIN"];
+        let it = settings(&names.map(|name| (name, text.as_str())));
+        assert_eq!((it.pin_limit, it.unexpected_limit), (1 << 40, 1 << 40));
+        assert_eq!((it.queue_pairs, it.rails, it.link_timeout, it.spin), (65536, 4, 86400, None));
+        assert!(config(&[("_SERVICE_LEVEL", &text)]).settings().is_err());
+    }
+}
+
+#[test]
+fn a_name_without_its_prefix_gets_a_hint() {
+    for name in ["FERRY_TRANSPORT", "ferry_transport", "FERRY_TRANSPROT", "NEMESIS_FERRY_TRANSPORT"] {
+        let config = config(&[(name, "tcp")]);
+        assert_eq!(config.warnings, [format!("{name} is not a setting. Did you mean {PREFIX}TRANSPORT?")]);
+        assert_eq!(config.settings().unwrap().transport, TransportChoice::Auto);
+    }
+    settings(&["FERRY_JOBS", "FERRY_MPICH", "FERRY_CARD_MTU", "FERRY_SEEDS"].map(|name| (name, "1")));
+}

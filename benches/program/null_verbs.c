@@ -1,21 +1,16 @@
-/* A stand-in for libibverbs, to preload where instructions are counted: one RoCE device whose reliable
- * queue pairs join the processes that name the same file in NULL_VERBS_FABRIC.
+/* A stand-in for libibverbs, to preload where instructions are counted: one RoCE device whose queue pairs,
+ * reliable or for datagrams, join the processes that name the same file in NULL_VERBS_FABRIC.
  *
  * All queues lie in that file. The process that posts a request carries it out at once, so a message is
- * at its receiver when the post returns. Keys are not checked. The count leaves out every call to a
- * function whose name begins with null_. */
+ * at its receiver when the post returns. Memory keys and addresses are not checked. The count leaves out
+ * every call to a function whose name begins with null_. */
 
 #define _GNU_SOURCE
-#include <errno.h>
-#include <infiniband/verbs.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
+#include "null_verbs.h"
+
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
-#include <sys/uio.h>
 
 #include "shared_file.h"
 
@@ -24,190 +19,14 @@
 #undef ibv_query_port
 #undef ibv_reg_mr
 
-enum { MOST_OBJECTS = 64, DEPTH = 8192, MOST_PIECES = 4, MOST_INLINE = 256 };
-
-struct receive {
-    uint64_t id;
-    int count;
-    struct iovec pieces[MOST_PIECES];
-};
-
-struct receive_queue {
-    struct ibv_srq verbs; /* unused in a queue pair's own queue */
-    unsigned posted, taken;
-    struct receive entries[DEPTH];
-};
-
-struct completion_queue {
-    struct ibv_cq verbs;
-    atomic_uint added, polled;
-    struct ibv_wc entries[DEPTH];
-};
-
-/* Its number is its index. Processes map the file at different addresses, so it names its queues so too. */
-struct queue_pair {
-    struct ibv_qp verbs;
-    pid_t owner;
-    unsigned peer, receives, send_completions, receive_completions;
-    bool signals_all;
-};
-
-static struct fabric {
-    atomic_flag is_locked;
-    atomic_uint queue_pair_count, receive_queue_count, completion_queue_count;
-    struct queue_pair queue_pairs[MOST_OBJECTS];
-    struct receive_queue receive_queues[MOST_OBJECTS];
-    struct completion_queue completion_queues[MOST_OBJECTS];
-} *fabric;
+struct fabric *fabric;
 
 static const union ibv_gid LOOPBACK = {.raw = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
-
-static void lock(void)
-{
-    while (atomic_flag_test_and_set(&fabric->is_locked))
-        sched_yield();
-}
-
-static void unlock(void) { atomic_flag_clear(&fabric->is_locked); }
 
 static void *refuse(int error)
 {
     errno = error;
     return NULL;
-}
-
-/* The data path. */
-
-static void complete(unsigned queue_index, struct ibv_wc completion)
-{
-    struct completion_queue *queue = &fabric->completion_queues[queue_index];
-    if (queue->added - queue->polled == DEPTH)
-        errx(EXIT_FAILURE, "null verbs: a completion queue overran");
-    queue->entries[queue->added % DEPTH] = completion;
-    queue->added++;
-}
-
-static int null_poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions)
-{
-    struct completion_queue *queue = (struct completion_queue *) cq;
-    int count = 0;
-    for (; count < most && queue->polled != queue->added; queue->polled++)
-        completions[count++] = queue->entries[queue->polled % DEPTH];
-    return count;
-}
-
-/* Returns their length in all. */
-static size_t list_pieces(const struct ibv_sge *list, int count, struct iovec *pieces)
-{
-    size_t length = 0;
-    if (count > MOST_PIECES)
-        errx(EXIT_FAILURE, "null verbs: a request has %d pieces, and %d are allowed", count, MOST_PIECES);
-    for (int i = 0; i < count; i++) {
-        pieces[i] = (struct iovec) {(void *) (uintptr_t) list[i].addr, list[i].length};
-        length += list[i].length;
-    }
-    return length;
-}
-
-static int post_receives(struct receive_queue *queue, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
-{
-    lock();
-    for (; request && queue->posted - queue->taken < DEPTH; request = request->next) {
-        struct receive *receive = &queue->entries[queue->posted++ % DEPTH];
-        *receive = (struct receive) {.id = request->wr_id, .count = request->num_sge};
-        list_pieces(request->sg_list, request->num_sge, receive->pieces);
-    }
-    unlock();
-    *refused = request;
-    return request ? ENOMEM : 0;
-}
-
-static int null_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
-{
-    return post_receives((struct receive_queue *) srq, request, refused);
-}
-
-static int null_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
-{
-    return post_receives(&fabric->receive_queues[((struct queue_pair *) qp)->receives], request, refused);
-}
-
-static struct receive take_receive(const struct queue_pair *receiver)
-{
-    struct receive_queue *queue = &fabric->receive_queues[receiver->receives];
-    if (queue->posted == queue->taken)
-        errx(EXIT_FAILURE, "null verbs: a message found no receive posted, and this wire does not retry");
-    return queue->entries[queue->taken++ % DEPTH];
-}
-
-/* Moves a request's bytes, and tells the peer if the request is of a kind that does. */
-static enum ibv_wc_status carry(const struct ibv_send_wr *request, const struct iovec *pieces, size_t length,
-                                const struct queue_pair *peer)
-{
-    enum ibv_wr_opcode opcode = request->opcode;
-    bool is_send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-    bool has_immediate = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-    if (!peer->owner)
-        return IBV_WC_RETRY_EXC_ERR;
-
-    struct receive receive = is_send || has_immediate ? take_receive(peer) : (struct receive) {0};
-    struct iovec window = {(void *) (uintptr_t) request->wr.rdma.remote_addr, length};
-    ssize_t moved = (opcode == IBV_WR_RDMA_READ ? process_vm_readv : process_vm_writev)(
-        peer->owner, pieces, request->num_sge, is_send ? receive.pieces : &window, is_send ? receive.count : 1, 0);
-    if (moved < 0 && errno != ESRCH && errno != EFAULT)
-        err(EXIT_FAILURE, "null verbs: cannot reach the memory of process %d", peer->owner);
-    if (moved != (ssize_t) length)
-        return IBV_WC_REM_ACCESS_ERR;
-
-    if (is_send || has_immediate)
-        complete(peer->receive_completions,
-                 (struct ibv_wc) {.wr_id = receive.id,
-                                  .opcode = is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-                                  .byte_len = length,
-                                  .imm_data = request->imm_data,
-                                  .qp_num = peer->verbs.qp_num,
-                                  .wc_flags = has_immediate ? IBV_WC_WITH_IMM : 0});
-    return IBV_WC_SUCCESS;
-}
-
-static int post_one_send(const struct queue_pair *sender, const struct ibv_send_wr *request)
-{
-    struct iovec pieces[MOST_PIECES];
-    size_t length = list_pieces(request->sg_list, request->num_sge, pieces);
-    struct ibv_wc completion = {.wr_id = request->wr_id, .byte_len = length, .qp_num = sender->verbs.qp_num};
-    switch (request->opcode) {
-    case IBV_WR_SEND:
-    case IBV_WR_SEND_WITH_IMM: completion.opcode = IBV_WC_SEND; break;
-    case IBV_WR_RDMA_WRITE:
-    case IBV_WR_RDMA_WRITE_WITH_IMM: completion.opcode = IBV_WC_RDMA_WRITE; break;
-    case IBV_WR_RDMA_READ: completion.opcode = IBV_WC_RDMA_READ; break;
-    default: return EINVAL;
-    }
-    if (sender->verbs.state < IBV_QPS_RTS || (request->send_flags & IBV_SEND_INLINE && length > MOST_INLINE))
-        return EINVAL;
-
-    completion.status = sender->verbs.state == IBV_QPS_ERR
-                            ? IBV_WC_WR_FLUSH_ERR
-                            : carry(request, pieces, length, &fabric->queue_pairs[sender->peer]);
-    if (completion.status != IBV_WC_SUCCESS || sender->signals_all || request->send_flags & IBV_SEND_SIGNALED)
-        complete(sender->send_completions, completion);
-    return 0;
-}
-
-/* ferry merges sends that come faster than it can post them. A post that plainly outlasts a call to
- * MPI_Isend keeps that choice from hanging on the machine's speed. */
-static void ring_doorbell(void) { usleep(100); }
-
-static int null_post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused)
-{
-    int error = 0;
-    ring_doorbell();
-    lock();
-    while (request && !(error = post_one_send((struct queue_pair *) qp, request)))
-        request = request->next;
-    unlock();
-    *refused = request;
-    return error;
 }
 
 /* The device. */
@@ -275,7 +94,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attrib
         .phys_port_cnt = 1,   .max_pkeys = 1,          .max_mr_size = UINT64_MAX,  .max_mr = 1 << 20,
         .max_qp_wr = DEPTH,   .max_qp = MOST_OBJECTS,  .max_sge = MOST_PIECES,     .max_qp_rd_atom = 16,
         .max_cqe = DEPTH,     .max_cq = MOST_OBJECTS,  .max_sge_rd = MOST_PIECES,  .max_qp_init_rd_atom = 16,
-        .max_srq_wr = DEPTH,  .max_srq = MOST_OBJECTS, .max_srq_sge = MOST_PIECES,
+        .max_srq_wr = DEPTH,  .max_srq = MOST_OBJECTS, .max_srq_sge = MOST_PIECES, .max_ah = 1 << 20,
     };
     return 0;
 }
@@ -363,6 +182,23 @@ int ibv_dereg_mr(struct ibv_mr *region)
     return 0;
 }
 
+/* There is one port, so a queue pair's number is address enough. */
+struct ibv_ah *ibv_create_ah(struct ibv_pd *domain, struct ibv_ah_attr *address)
+{
+    if (address->port_num != 1 || !address->is_global)
+        return refuse(EINVAL);
+    struct ibv_ah *handle = malloc(sizeof *handle);
+    if (handle)
+        *handle = (struct ibv_ah) {.context = domain->context, .pd = domain};
+    return handle;
+}
+
+int ibv_destroy_ah(struct ibv_ah *handle)
+{
+    free(handle);
+    return 0;
+}
+
 /* From 1, since 0 is no number for a queue pair. */
 static unsigned next_index(atomic_uint *count)
 {
@@ -424,13 +260,14 @@ int ibv_destroy_srq(struct ibv_srq *srq)
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
 {
-    if (wanted->qp_type != IBV_QPT_RC || wanted->cap.max_inline_data > MOST_INLINE)
+    enum ibv_qp_type type = wanted->qp_type;
+    if ((type != IBV_QPT_RC && type != IBV_QPT_UD) || wanted->cap.max_inline_data > MOST_INLINE)
         return refuse(EINVAL);
     wanted->cap.max_inline_data = MOST_INLINE;
     unsigned number = next_index(&fabric->queue_pair_count);
     fabric->queue_pairs[number] = (struct queue_pair) {
         .verbs = {domain->context, wanted->qp_context, domain, wanted->send_cq, wanted->recv_cq, wanted->srq,
-                  .qp_num = number, .state = IBV_QPS_RESET, .qp_type = IBV_QPT_RC},
+                  .qp_num = number, .state = IBV_QPS_RESET, .qp_type = type},
         .owner = getpid(),
         .receives = wanted->srq ? wanted->srq->handle : next_index(&fabric->receive_queue_count),
         .send_completions = wanted->send_cq->handle,
@@ -438,19 +275,6 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
         .signals_all = wanted->sq_sig_all,
     };
     return &fabric->queue_pairs[number].verbs;
-}
-
-/* A queue pair that has stopped takes nothing more, and gives back the receives that are its own. */
-static void stop(struct queue_pair *pair)
-{
-    struct receive_queue *queue = &fabric->receive_queues[pair->receives];
-    lock();
-    pair->owner = 0;
-    while (!pair->verbs.srq && queue->taken != queue->posted)
-        complete(pair->receive_completions, (struct ibv_wc) {.wr_id = take_receive(pair).id,
-                                                             .status = IBV_WC_WR_FLUSH_ERR,
-                                                             .qp_num = pair->verbs.qp_num});
-    unlock();
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
@@ -461,10 +285,14 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
             return EINVAL;
         pair->peer = attributes->dest_qp_num;
     }
+    if (mask & IBV_QP_QKEY)
+        pair->qkey = attributes->qkey;
     if (mask & IBV_QP_STATE)
         qp->state = attributes->qp_state;
     if (qp->state == IBV_QPS_ERR)
         stop(pair);
+    else if (qp->state == IBV_QPS_RESET)
+        reset(pair);
     return 0;
 }
 

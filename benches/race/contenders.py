@@ -118,6 +118,7 @@ def plain_rivals(transport: str) -> list[Contender]:
     if transport == "verbs":
         return [
             Contender("ucx", "mpich5", ucx | {"UCX_TLS": "rc_v,ud_v,self", "UCX_IB_GID_INDEX": "1"}),
+            Contender("ucx-ud", "mpich5", ucx | {"UCX_TLS": "ud_v,self", "UCX_IB_GID_INDEX": "1"}),
             Contender(FLOOR, "perftest"),
         ]
     libfabric = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}

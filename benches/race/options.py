@@ -9,7 +9,7 @@ from . import RaceError
 from .cases import Case, Programme, programme_of
 from .contenders import CONTROL, FERRY, FLOOR, PEERS, SETTING, THREADED, Contender, ferry, rivals
 
-NAMES = [FERRY, CONTROL, *PEERS["tcp"], *(peer + THREADED for peer in PEERS["tcp"]), FLOOR]
+NAMES = [FERRY, CONTROL, *PEERS["tcp"], *(peer + THREADED for peer in PEERS["tcp"]), "ucx-ud", FLOOR]
 
 DESCRIPTION = """\
 Races ferry against itself (the control), other MPI libraries and the floor: over TCP on loopback, and
@@ -24,7 +24,8 @@ contenders:
   openmpi         Debian's Open MPI, on ob1
   PEER-thread     the same with its own progress thread, in the cases about overlap
   floor           a busy-polled socket pair; over verbs, ib_write_lat and ib_write_bw
-Over verbs, ucx is the only peer that runs.
+Over verbs, ucx is the only peer that runs. ucx-ud is the same on datagrams, to set beside
+--variant 'QUEUE_PAIRS=0'.
 
 sets of cases:
   targets         speed; over TCP also deep queues, allreduce and shared-memory

@@ -32,6 +32,16 @@ bool gid_at(const struct place *place, unsigned index, struct ibv_gid_entry *ent
     return true;
 }
 
+bool is_valid_address(const struct ibv_ah_attr *path, const struct port *port)
+{
+    struct ibv_gid_entry source;
+    if (path->port_num != port->number || path->sl > 15 || port->place.link == IWARP)
+        return false;
+    if (!path->is_global)
+        return port->place.link == INFINIBAND && !port->place.needs_global_header;
+    return gid_at(&port->place, path->grh.sgid_index, &source) && path->grh.flow_label < 1 << 20;
+}
+
 int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *answer)
 {
     enum { POLLING = 2, LINK_UP = 5 };

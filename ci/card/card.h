@@ -53,7 +53,7 @@ extern struct settings {
     const char *ports, *changes, *faults;
     uint64_t path_mtu, inbound_mtu;
     uint64_t rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
-    uint64_t receives, hide_sysfs, summary;
+    uint64_t receives, address_handles, hide_sysfs, summary;
 } settings;
 
 #define UNSET UINT64_MAX
@@ -71,7 +71,8 @@ enum rule { STATES = 2, SEND_SLOTS, COMPLETION_QUEUE, REQUESTS, BUFFERS, TEARDOW
 extern struct summary {
     uint64_t opens, registrations, relaxed_registrations, most_pinned, queue_pairs, refused_queue_pairs;
     uint64_t rtr_timeouts, sends, split_writes, retries_exceeded, lost_receives, changes;
-    /* Of the latest move to RTR. */
+    uint64_t datagrams, lost_datagrams, address_handles;
+    /* Of a reliable queue pair's latest move to RTR. */
     const struct port *port;
     unsigned path_mtu, traffic_class, service_level, pkey, gid_index;
 } summary;
@@ -151,6 +152,8 @@ void describe_port(struct port *, const char *word);
 struct port *port_of(struct ibv_context *, unsigned number);
 /* False for an empty entry. */
 bool gid_at(const struct place *, unsigned index, struct ibv_gid_entry *);
+/* Whether a card would take this address for this port, wherever it leads. */
+bool is_valid_address(const struct ibv_ah_attr *, const struct port *);
 
 /* sysfs.c */
 
@@ -298,6 +301,8 @@ struct send {
     uint64_t length, hash;
     /* Whether the card may read the program's memory until this completes. */
     bool is_lent;
+    /* A datagram above its port's MTU. */
+    bool is_too_long;
 };
 
 struct qp {
@@ -336,9 +341,10 @@ extern LIST_HEAD(queue_pairs, qp) queue_pairs;
 struct qp *qp_numbered(uint32_t number);
 /* Forgets every request and completion, as a reset or destruction does. */
 void empty_queues(struct qp *);
+static inline bool is_reliable(const struct qp *qp) { return qp->shape.qp_type == IBV_QPT_RC; }
 static inline bool has_stopped(const struct qp *qp) { return qp->verbs.state == IBV_QPS_ERR; }
 static inline bool is_flushed(const struct qp *qp) { return has_stopped(qp) && qp->flush_at == NEVER; }
-/* On the way from RESET to RTS. */
+/* On a reliable queue pair's way from RESET to RTS. */
 int attributes_required_for(enum ibv_qp_state);
 /* Enters the error state. The flush comes later. */
 void stop(struct qp *);
@@ -360,6 +366,16 @@ void check_not_lent(uint32_t key);
 void forward(struct qp *);
 void retry(struct qp *);
 
+/* datagrams.c */
+
+/* Marks a Q_Key that only a privileged program may own. In a send, it stands for the sender's own. */
+#define CONTROLLED_QKEY (UINT32_C(1) << 31)
+
+/* The queue pair must be able to send with this handle. */
+void check_handle(const struct qp *, const struct ibv_ah *);
+/* Turns a copy of the send's request into what Soft-RoCE should get. */
+void route_datagram(const struct qp *, struct send *, struct ibv_send_wr *real);
+
 /* fabric.c */
 
 /* Tells every process where this queue pair is and where it sends. */
@@ -367,5 +383,7 @@ void publish(const struct qp *);
 void unpublish(const struct qp *);
 /* The most payload that a packet can take to the peer and back, or -1 if none gets there. */
 int widest_packet(struct qp *);
+/* The most payload that a datagram can take to this queue pair, or -1 if none gets there. */
+int widest_datagram(const struct qp *, const struct ibv_ah_attr *, uint32_t number, uint32_t qkey);
 
 #endif

@@ -97,7 +97,7 @@ void discard_completions(struct cq *cq, struct qp *qp)
     cq->count = kept;
 }
 
-static void spoil_undefined_fields(struct ibv_wc *wc, bool is_receive)
+static void spoil_undefined_fields(struct ibv_wc *wc, const struct qp *qp, bool is_receive)
 {
     uint32_t junk = draw(JUNK) | 0x01010101;
     if (wc->status != IBV_WC_SUCCESS)
@@ -106,8 +106,10 @@ static void spoil_undefined_fields(struct ibv_wc *wc, bool is_receive)
         wc->imm_data = junk;
     if (wc->status != IBV_WC_SUCCESS || (!is_receive && wc->opcode <= IBV_WC_RDMA_WRITE))
         wc->byte_len = junk;
-    /* These are for datagrams. */
-    wc->src_qp = wc->pkey_index = wc->slid = wc->sl = wc->dlid_path_bits = junk;
+    if (wc->status != IBV_WC_SUCCESS || !is_receive || is_reliable(qp))
+        wc->src_qp = junk;
+    /* A card fills these in for a datagram on InfiniBand, but Soft-RoCE does not carry them. */
+    wc->pkey_index = wc->slid = wc->sl = wc->dlid_path_bits = junk;
 }
 
 int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *into)
@@ -128,7 +130,7 @@ int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *into)
         else
             retire_sends(completion->qp, completion->send);
         *wc = completion->wc;
-        spoil_undefined_fields(wc, completion->is_receive);
+        spoil_undefined_fields(wc, completion->qp, completion->is_receive);
     }
     return count;
 }

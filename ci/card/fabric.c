@@ -12,10 +12,10 @@
 enum { LAST_NUMBER = 1 << 20 };
 
 struct end {
-    bool is_connected;
+    bool is_receiving, is_reliable;
     struct place place;
     uint16_t pkey, widest_packet, widest_inbound;
-    uint32_t peer;
+    uint32_t peer, qkey;
     struct ibv_ah_attr path;
 };
 
@@ -59,9 +59,9 @@ void publish(const struct qp *qp)
         unpublish(qp);
     else
         write_entry(qp->verbs.qp_num,
-                    (struct end) { true, qp->port->place, qp->port->pkeys[it->pkey_index],
+                    (struct end) { true, is_reliable(qp), qp->port->place, qp->port->pkeys[it->pkey_index],
                                    MIN(settings.path_mtu, qp->port->mtu), settings.inbound_mtu,
-                                   it->dest_qp_num, it->ah_attr });
+                                   it->dest_qp_num, it->qkey, it->ah_attr });
 }
 
 /* Whether the header's destination is one of the port's GIDs, of the same kind as its source. */
@@ -83,10 +83,10 @@ static bool header_reaches(const struct end *from, const struct place *to)
 static bool reaches(const struct end *from, const struct end *to)
 {
     const struct place *here = &from->place, *there = &to->place;
-    if (!to->is_connected || there->state != IBV_PORT_ACTIVE || here->link != there->link ||
-        here->fabric != there->fabric)
+    if (!to->is_receiving || from->is_reliable != to->is_reliable || here->state != IBV_PORT_ACTIVE ||
+        there->state != IBV_PORT_ACTIVE || here->link != there->link || here->fabric != there->fabric)
         return false;
-    if (here->link == ETHERNET)
+    if (here->link != INFINIBAND)
         return header_reaches(from, there);
     /* Another prefix is another subnet, and there is no router. */
     return here->prefix == there->prefix && from->path.dlid == there->lid &&
@@ -98,29 +98,50 @@ static bool share_partition(uint16_t one, uint16_t other)
     return one & ~FULL_MEMBER && !((one ^ other) & ~FULL_MEMBER) && (one | other) & FULL_MEMBER;
 }
 
+/* False if its owner never finishes writing it, as when a process has died there. */
+static bool read_entry(const struct entry *entry, struct end *end, uint32_t *version)
+{
+    for (int tries = 0; tries < 1000; tries++) {
+        *version = entry->version;
+        *end = entry->end;
+        atomic_thread_fence(memory_order_acquire);
+        if (*version % 2 == 0 && *version == entry->version)
+            return true;
+        sched_yield();
+    }
+    return false;
+}
+
+static int widest_one_way(const struct end *from, const struct end *to)
+{
+    if (!reaches(from, to) || !share_partition(from->pkey, to->pkey))
+        return -1;
+    return MIN(MIN(from->widest_packet, to->widest_packet), to->widest_inbound);
+}
+
 int widest_packet(struct qp *qp)
 {
     if (qp->attributes.dest_qp_num > LAST_NUMBER)
         return -1;
     const struct entry *ours = &table[qp->verbs.qp_num], *theirs = &table[qp->attributes.dest_qp_num];
-    /* Bounded, since a process may have died while it wrote. */
-    for (int tries = 0; tries < 1000; tries++) {
-        uint32_t version = theirs->version;
-        uint64_t versions = (uint64_t) ours->version << 32 | version;
-        if (versions == qp->versions)
-            return qp->widest_packet;
-        struct end here = ours->end, there = theirs->end;
-        atomic_thread_fence(memory_order_acquire);
-        if (version % 2 || version != theirs->version) {
-            sched_yield();
-            continue;
-        }
-        /* Acknowledgements take the peer's own path back. */
-        bool is_open = reaches(&here, &there) && reaches(&there, &here) && there.peer == qp->verbs.qp_num &&
-            share_partition(here.pkey, there.pkey);
-        qp->versions = versions;
-        int widest = MIN(here.widest_packet, there.widest_packet);
-        return qp->widest_packet = is_open ? MIN(widest, there.widest_inbound) : -1;
-    }
-    return -1;
+    uint64_t our_version = (uint64_t) ours->version << 32;
+    if ((our_version | theirs->version) == qp->versions)
+        return qp->widest_packet;
+    struct end there;
+    uint32_t version;
+    if (!read_entry(theirs, &there, &version))
+        return -1;
+    qp->versions = our_version | version;
+    /* Acknowledgements take the peer's own path back. */
+    bool is_answered = there.peer == qp->verbs.qp_num && reaches(&there, &ours->end);
+    return qp->widest_packet = is_answered ? widest_one_way(&ours->end, &there) : -1;
+}
+
+int widest_datagram(const struct qp *qp, const struct ibv_ah_attr *path, uint32_t number, uint32_t qkey)
+{
+    struct end here = table[qp->verbs.qp_num].end, there;
+    here.path = *path;
+    if (number > LAST_NUMBER || !read_entry(&table[number], &there, &(uint32_t) { 0 }) || there.qkey != qkey)
+        return -1;
+    return widest_one_way(&here, &there);
 }

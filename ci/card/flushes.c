@@ -8,12 +8,12 @@ void stop(struct qp *qp)
     /* One that has been reset or destroyed may leave errors behind. */
     if (has_stopped(qp) || !qp->real || qp->real->state == IBV_QPS_RESET)
         return;
-    bool was_receiving = qp->verbs.state >= IBV_QPS_RTR;
+    bool was_connected = is_reliable(qp) && qp->verbs.state >= IBV_QPS_RTR;
     qp->verbs.state = IBV_QPS_ERR;
     publish(qp);
     REAL(ibv_modify_qp)(qp->real, &(struct ibv_qp_attr) { .qp_state = IBV_QPS_ERR }, IBV_QP_STATE);
     uint64_t real_id;
-    for (unsigned held = 0; qp->srq && was_receiving && held < settings.flush_receives; held++)
+    for (unsigned held = 0; qp->srq && was_connected && held < settings.flush_receives; held++)
         if (take_shared_receive(qp->srq, &real_id))
             hold_receive(qp, real_id);
     uint64_t delay = settings.flush_ms == UNSET ? draw(FLUSHES) % (LONGEST_DELAY_MS + 1) : settings.flush_ms;

@@ -3,7 +3,7 @@
 
 struct queue_pairs queue_pairs;
 static struct queue_pairs by_number[256];
-static uint64_t alive;
+static uint64_t alive, reliable_alive;
 
 static struct queue_pairs *bucket_of(uint32_t number) { return &by_number[number % COUNT_OF(by_number)]; }
 
@@ -16,13 +16,12 @@ struct qp *qp_numbered(uint32_t number)
 }
 
 /* Leaves in `shape` what the card grants. If that is nothing, errno is as the card's driver leaves it. */
-static bool grant(struct ibv_qp_init_attr *shape)
+static bool grant(const struct ibv_device *device, struct ibv_qp_init_attr *shape)
 {
     const struct profile *card = settings.card;
     struct ibv_qp_cap *cap = &shape->cap;
-    if (shape->qp_type == IBV_QPT_UD)
-        give_up("datagrams are not modelled");
-    if (shape->qp_type != IBV_QPT_RC || !card->has_rc)
+    bool is_rc = shape->qp_type == IBV_QPT_RC;
+    if (is_rc ? !card->has_rc : shape->qp_type != IBV_QPT_UD || device->transport_type == IBV_TRANSPORT_IWARP)
         return refuse(EOPNOTSUPP);
     if (shape->srq)
         cap->max_recv_wr = cap->max_recv_sge = 0;
@@ -32,7 +31,7 @@ static bool grant(struct ibv_qp_init_attr *shape)
     if (cap->max_inline_data > card->max_inline && card->on_excess_inline != GRANTS_LESS)
         return refuse(card->on_excess_inline == SETS_EINVAL ? EINVAL : errno);
     cap->max_inline_data = MIN(cap->max_inline_data, card->max_inline);
-    return alive < MIN(card->max_qp, settings.queue_pairs) || refuse(ENOMEM);
+    return (alive < card->max_qp && (!is_rc || reliable_alive < settings.queue_pairs)) || refuse(ENOMEM);
 }
 
 static size_t pinned_by(const struct ibv_qp_cap *cap)
@@ -80,8 +79,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 {
     LOCKED;
     struct ibv_qp_init_attr shape = *wanted;
-    if (!grant(&shape) || !(pin(pinned_by(&shape.cap)) || refuse(ENOMEM))) {
-        summary.refused_queue_pairs++;
+    if (!grant(pd->context->device, &shape) || !(pin(pinned_by(&shape.cap)) || refuse(ENOMEM))) {
+        summary.refused_queue_pairs += shape.qp_type != IBV_QPT_UD;
         return NULL;
     }
     struct qp *qp = allocate(1, sizeof *qp);
@@ -106,7 +105,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
         count_feed(qp, 1);
     publish(qp);
     alive++;
-    summary.queue_pairs++;
+    reliable_alive += is_reliable(qp);
+    summary.queue_pairs += is_reliable(qp);
     wanted->cap = shape.cap;
     return &qp->verbs;
 }
@@ -134,6 +134,7 @@ int ibv_destroy_qp(struct ibv_qp *verbs)
     LIST_REMOVE(qp, same_bucket);
     unpin(qp->pinned);
     alive--;
+    reliable_alive -= is_reliable(qp);
     free(qp->own_receives.slots);
     free(qp->inline_bytes);
     free(qp->entries);

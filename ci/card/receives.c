@@ -48,7 +48,7 @@ int post_recv(struct ibv_qp *verbs, struct ibv_recv_wr *request, struct ibv_recv
         broke(STATES, "a receive was posted to queue pair %u before INIT", verbs->qp_num);
     for (struct ibv_recv_wr real, *unused; request; request = request->next) {
         static uint64_t posted;
-        int error = qp->srq || posted++ >= settings.receives ? EINVAL
+        int error = qp->srq || (is_reliable(qp) && posted++ >= settings.receives) ? EINVAL
             : admit(qp->receives, verbs->pd, request, &real);
         if (error)
             return *refused = request, error;

@@ -50,6 +50,7 @@ void print_summary(void)
     SHOW(opens), SHOW(registrations), SHOW(relaxed_registrations), SHOW(most_pinned);
     SHOW(queue_pairs), SHOW(refused_queue_pairs), SHOW(rtr_timeouts), SHOW(sends), SHOW(split_writes);
     SHOW(retries_exceeded), SHOW(lost_receives), SHOW(changes);
+    SHOW(datagrams), SHOW(lost_datagrams), SHOW(address_handles);
     if (summary.port) {
         fprintf(line, " port=%s:%u", summary.port->device->verbs.name, summary.port->number);
         SHOW(path_mtu), SHOW(traffic_class), SHOW(service_level), SHOW(pkey), SHOW(gid_index);

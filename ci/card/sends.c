@@ -37,6 +37,8 @@ static int refusal(const struct qp *qp, const struct ibv_send_wr *request)
     if (request->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD || (is_atomic(request->opcode) && !limits.atomic_cap) ||
         request->num_sge < 0 || (unsigned) request->num_sge > qp->shape.cap.max_send_sge)
         return EINVAL;
+    if (!is_reliable(qp) && request->opcode != IBV_WR_SEND && request->opcode != IBV_WR_SEND_WITH_IMM)
+        return EINVAL;
     return qp->posted - qp->retired == qp->shape.cap.max_send_wr ? ENOMEM : 0;
 }
 
@@ -100,6 +102,7 @@ static void enqueue(struct qp *qp, const struct ibv_send_wr *request, uint64_t l
         broke(SEND_SLOTS, "queue pair %u is full, and nothing in it is signalled", qp->verbs.qp_num);
     qp->send_cq->owed++;
     summary.sends++;
+    summary.datagrams += !is_reliable(qp);
 }
 
 int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send_wr **refused)
@@ -114,6 +117,8 @@ int post_send(struct ibv_qp *verbs, struct ibv_send_wr *request, struct ibv_send
         if (!length && follows_bytes)
             broke(REQUESTS, "an empty request is chained behind one that is not, which bnxt_re may mis-size");
         follows_bytes |= length > 0;
+        if (!is_reliable(qp))
+            check_handle(qp, request->wr.ud.ah);
         enqueue(qp, request, length);
     }
     check_room(qp->send_cq);
@@ -136,7 +141,10 @@ void send_completed(struct qp *qp, uint64_t number, struct ibv_wc wc)
     qp->has_failed_send = wc.status != IBV_WC_SUCCESS;
     qp->completed = number + 1;
     summary.retries_exceeded += wc.status == IBV_WC_RETRY_EXC_ERR;
-    wc.wr_id = send_numbered(qp, number)->request.wr_id;
+    const struct send *send = send_numbered(qp, number);
+    wc.wr_id = send->request.wr_id;
+    if (send->is_too_long)
+        wc.status = IBV_WC_LOC_LEN_ERR;
     add_completion(qp->send_cq, (struct completion) { wc, qp, .send = number });
 }
 

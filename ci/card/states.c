@@ -1,4 +1,4 @@
-/* Rule 2: a reliable queue pair's transitions, and the attributes of each. */
+/* Rule 2: a queue pair's transitions, and the attributes of each. */
 #include "card.h"
 
 enum {
@@ -7,30 +7,40 @@ enum {
         IBV_QP_MIN_RNR_TIMER,
     TO_RTS = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
     WHILE_SENDING = IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER,
+    DATAGRAM_TO_INIT = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
+    TRANSITIONS = 5,
 };
 
 static const struct transition {
     enum ibv_qp_state from, to;
     int required, optional;
-} transitions[] = {
+} reliable_transitions[TRANSITIONS] = {
     { IBV_QPS_RESET, IBV_QPS_INIT, TO_INIT, 0 },
     { IBV_QPS_INIT, IBV_QPS_RTR, TO_RTR, IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX },
     { IBV_QPS_RTR, IBV_QPS_RTS, TO_RTS, WHILE_SENDING },
     { IBV_QPS_INIT, IBV_QPS_INIT, 0, TO_INIT },
     { IBV_QPS_RTS, IBV_QPS_RTS, 0, WHILE_SENDING },
+}, datagram_transitions[TRANSITIONS] = {
+    { IBV_QPS_RESET, IBV_QPS_INIT, DATAGRAM_TO_INIT, 0 },
+    { IBV_QPS_INIT, IBV_QPS_RTR, 0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY },
+    { IBV_QPS_RTR, IBV_QPS_RTS, IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | IBV_QP_QKEY },
+    { IBV_QPS_INIT, IBV_QPS_INIT, 0, DATAGRAM_TO_INIT },
+    { IBV_QPS_RTS, IBV_QPS_RTS, 0, IBV_QP_CUR_STATE | IBV_QP_QKEY },
 };
 
 int attributes_required_for(enum ibv_qp_state state)
 {
-    return IBV_QP_STATE | transitions[state - IBV_QPS_INIT].required;
+    return IBV_QP_STATE | reliable_transitions[state - IBV_QPS_INIT].required;
 }
 
-static bool is_allowed(enum ibv_qp_state from, enum ibv_qp_state to, int mask)
+static bool is_allowed(const struct qp *qp, enum ibv_qp_state to, int mask)
 {
+    const struct transition *transitions = is_reliable(qp) ? reliable_transitions : datagram_transitions;
+    enum ibv_qp_state from = qp->verbs.state;
     mask &= ~IBV_QP_STATE;
     if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET))
         return !mask;
-    FOR_EACH(it, transitions, COUNT_OF(transitions))
+    FOR_EACH(it, transitions, TRANSITIONS)
         if (it->from == from && it->to == to)
             return (mask & ~it->optional) == it->required;
     return false;
@@ -44,7 +54,7 @@ static void merge(struct ibv_qp_attr *into, const struct ibv_qp_attr *from, int 
     TAKE(MAX_DEST_RD_ATOMIC, max_dest_rd_atomic), TAKE(MIN_RNR_TIMER, min_rnr_timer), TAKE(SQ_PSN, sq_psn);
     TAKE(TIMEOUT, timeout), TAKE(RETRY_CNT, retry_cnt), TAKE(RNR_RETRY, rnr_retry);
     TAKE(MAX_QP_RD_ATOMIC, max_rd_atomic), TAKE(CUR_STATE, cur_qp_state);
-    TAKE(ACCESS_FLAGS, qp_access_flags);
+    TAKE(ACCESS_FLAGS, qp_access_flags), TAKE(QKEY, qkey);
 }
 
 static bool is_in_range(const struct ibv_qp_attr *it, const struct port *port)
@@ -57,14 +67,8 @@ static bool is_in_range(const struct ibv_qp_attr *it, const struct port *port)
 
 static bool is_valid_path(const struct ibv_qp_attr *it, const struct port *port)
 {
-    const struct ibv_ah_attr *path = &it->ah_attr;
-    struct ibv_gid_entry source;
-    if (it->path_mtu < IBV_MTU_256 || it->path_mtu > IBV_MTU_4096 || 128u << it->path_mtu > port->mtu ||
-        path->port_num != port->number || path->sl > 15 || port->place.link == IWARP)
-        return false;
-    if (!path->is_global)
-        return port->place.link == INFINIBAND && !port->place.needs_global_header;
-    return gid_at(&port->place, path->grh.sgid_index, &source) && path->grh.flow_label < 1 << 20;
+    return it->path_mtu >= IBV_MTU_256 && it->path_mtu <= IBV_MTU_4096 && 128u << it->path_mtu <= port->mtu &&
+        is_valid_address(&it->ah_attr, port);
 }
 
 static void record_path(const struct ibv_qp_attr *it, const struct port *port)
@@ -97,7 +101,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *wanted, int mask)
     struct ibv_qp_attr next = qp->attributes;
     next.qp_state = verbs->state;
     merge(&next, wanted, mask);
-    if (!is_allowed(verbs->state, next.qp_state, mask))
+    if (!is_allowed(qp, next.qp_state, mask))
         return errno = EINVAL;
     if (next.qp_state == IBV_QPS_ERR) {
         stop(qp);
@@ -106,6 +110,9 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *wanted, int mask)
     struct port *port = port_of(verbs->context, next.port_num);
     if (next.qp_state != IBV_QPS_RESET && !is_in_range(&next, port))
         return errno = EINVAL;
+    /* Root may, but jobs do not run as root outside the guest. */
+    if (next.qkey & CONTROLLED_QKEY)
+        return errno = EPERM;
     if (mask & IBV_QP_AV && !is_valid_path(&next, port))
         return errno = EINVAL;
     if (mask & IBV_QP_AV && summary.rtr_timeouts < settings.rtr_timeouts) {

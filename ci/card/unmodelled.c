@@ -7,7 +7,6 @@ _Noreturn void give_up(const char *format, ...);
     void function(void) { give_up("%s is not modelled", #function); }
 
 UNMODELLED(ibv_attach_mcast)
-UNMODELLED(ibv_create_ah)
 UNMODELLED(ibv_create_ah_from_wc)
 UNMODELLED(ibv_import_mr)
 UNMODELLED(ibv_import_pd)

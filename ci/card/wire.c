@@ -67,7 +67,22 @@ static void wait_for_retry(struct qp *qp)
     wake_clock();
 }
 
-void forward(struct qp *qp)
+/* None waits for the fabric. Those behind one that fails wait for the flush. */
+static void forward_datagrams(struct qp *qp)
+{
+    struct batch batch;
+    batch.count = 0;
+    for (; qp->forwarded < qp->posted && !qp->is_stalled; qp->forwarded++) {
+        struct send *send = send_numbered(qp, qp->forwarded);
+        if (batch.count == BATCH)
+            post_batch(qp, &batch);
+        route_datagram(qp, send, add(&batch, send, qp->forwarded));
+        qp->is_stalled = send->is_too_long;
+    }
+    post_batch(qp, &batch);
+}
+
+static void forward_reliably(struct qp *qp)
 {
     struct batch batch;
     batch.count = 0;
@@ -88,6 +103,8 @@ void forward(struct qp *qp)
     if (qp->is_stalled)
         wait_for_retry(qp);
 }
+
+void forward(struct qp *qp) { (is_reliable(qp) ? forward_reliably : forward_datagrams)(qp); }
 
 /* The error goes to the request that was dropped, unless an earlier one still owes a completion. */
 static void exceed_retries(struct qp *qp)

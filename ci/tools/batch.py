@@ -40,6 +40,8 @@ def run_entry(plan: Plan, entry: Entry, folder: Path) -> Result:
         return Result(entry.name, FAILED, 0, f"did not build: see make -C {program.parent} {program.name}")
     # Tests write files where they run, and spawn themselves from there.
     (folder / program.name).symlink_to(program)
+    for data in program.parent.glob("*.txt"):
+        (folder / data.name).symlink_to(data)
     words = [*entry.mpiexec_arguments, f"./{program.name}", *entry.arguments]
     # Upstream sets this for every test, which lets one that must fail pass by hanging.
     own_limit = {"MPIEXEC_TIMEOUT": "3"} if entry.program == "init/timeout" else {}

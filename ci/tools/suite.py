@@ -25,6 +25,8 @@ from .shell import CI
 from .testlist import Entry, TestLists
 
 GUEST_TIME_LIMIT = 300
+# With one port each, ranks take turns at the two ends.
+CABLE_SETTINGS = {"MPIR_CVAR_NEMESIS_FERRY_DEVICES": "left,right", "MPIR_CVAR_NEMESIS_FERRY_RAILS": "1"}
 # Those of ci/guest that can carry verbs.
 CARDS = ("mlx5-ib", "mlx5-roce", "hfi1", "bnxt", "e810")
 
@@ -55,6 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--env", type=options.setting, action="append", default=[], metavar="NAME=VALUE", help="for each job")
     add("--jobs", type=options.positive, default=1, metavar="N", help="entries that run side by side")
     add("--time-limit", type=options.positive, metavar="SECONDS", help="for each entry, instead of its own")
+    add("--guest-cable", metavar="NETEM", help="deal the ranks to the two ends of a cable, as in 'loss 5%%'")
     add("--guest-memory", type=options.positive, default=12, metavar="GIB", help="default: 12")
     add("--guest-cpus", type=options.positive, default=2, metavar="N", help="default: 2")
     add("--guest-take-turns", action="store_true", help="emulate those processors on one core")
@@ -86,6 +89,9 @@ def choose(arguments: argparse.Namespace, programs: Programs) -> tuple[list[Entr
     """The entries that the run is about, and the verdicts of those among them that it does not run."""
     in_guest = arguments.transport == "verbs"
     known = TestLists(programs.source, programs.folder, algorithms=True, large=True).entries()
+    if "[4.0.2]" not in (programs.source / "../../maint/version.m4").read_text():
+        # The lists have that release's names, and only there is a name without a test a mistake.
+        known = []
 
     def read_list(name: str) -> NameList:
         return NameList.read(
@@ -117,13 +123,15 @@ def choose(arguments: argparse.Namespace, programs: Programs) -> tuple[list[Entr
 
 
 def guest_command(arguments: argparse.Namespace, mpich: Mpich) -> list[str | Path]:
-    guest: list[str | Path] = [CI / "guest", "--expect-packets"]
+    guest: list[str | Path] = [CI / "guest", *([] if arguments.guest_cable else ["--expect-packets"])]
     guest += [f"--memory={arguments.guest_memory}", f"--cpus={arguments.guest_cpus}"]
     if arguments.card:
         guest += [f"--card={arguments.card}"]
     if arguments.guest_take_turns:
         guest += ["--take-turns", "sh", "-c", 'LD_PRELOAD="$0 $LD_PRELOAD" exec "$@"', mpich.preload("pause")]
     # At fixed addresses QEMU need not translate the libraries anew, which halves a rank's start-up.
+    if arguments.guest_cable:
+        guest += [CI / "guest.d/cable", arguments.guest_cable]
     return [*guest, "setarch", "--addr-no-randomize"]
 
 
@@ -174,9 +182,11 @@ def main() -> int:
         set_aside |= {entry.name: LEFT_OUT for entry in wanted if not programs.path(entry.program).exists()}
         wanted = [entry for entry in wanted if entry.name not in set_aside]
 
-    launcher = Launcher(host, arguments.transport, arguments.placement, dict(arguments.env))
+    settings = (CABLE_SETTINGS if arguments.guest_cable else {}) | dict(arguments.env)
+    launcher = Launcher(host, arguments.transport, arguments.placement, settings)
     conditions = {"transport": launcher.transport, "placement": launcher.placement, "env": launcher.settings}
     conditions |= {"card": arguments.card} if arguments.card else {}
+    conditions |= {"cable": arguments.guest_cable} if arguments.guest_cable else {}
     conditions |= {"host": arguments.host} if host is not mpich else {}
     results = Results(arguments.results, conditions)
     open_verdicts = (NOT_RUN, FAILED) if arguments.rerun_failed else (NOT_RUN,)

@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use ferry::card::{Card, MAX_LEN, Secret, VERSION};
+use ferry::card::{Card, Gid, MAX_LEN, PortAddress, Secret, VERSION};
 use ferry::config::Settings;
-use ferry::transport::handshake::{Hello, Reply, Sequel, check_preamble, decode, encode, preamble};
+use ferry::transport::handshake::{Hello, Reply, check_preamble, decode, encode, preamble};
 use ferry::transport::tcp::routes::Routes;
-use ferry::transport::verbs::Address;
-use ferry::transport::verbs::port::{Gid, Port};
+use ferry::transport::verbs::address;
+use ferry::transport::verbs::port::Port;
 
 static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::default);
 
@@ -26,18 +26,14 @@ pub fn check(input: &[u8]) {
     }
     if let Ok(hello) = decode::<Hello>(input) {
         assert_eq!(decode::<Hello>(&encode(&hello)[2..]).unwrap(), hello);
-        hello.verbs.iter().for_each(|address| check_address(address, 0));
+        if let Hello::Call { verbs: Ok(greeting), .. } = hello {
+            greeting.card.rails.iter().for_each(check_address);
+        }
     }
     if let Ok(reply) = decode::<Reply>(input) {
         assert_eq!(decode::<Reply>(&encode(&reply)[2..]).unwrap(), reply);
-        if let Reply::Welcome(Ok((address, gid))) = reply {
-            check_address(&address, gid.into());
-        }
-    }
-    if let Ok(sequel) = decode::<Sequel>(input) {
-        assert_eq!(decode::<Sequel>(&encode(&sequel)[2..]).unwrap(), sequel);
-        if let Sequel::Again(address) = sequel {
-            check_address(&address, 0);
+        if let Reply::Welcome(Ok(greeting)) = reply {
+            greeting.card.rails.iter().for_each(check_address);
         }
     }
 }
@@ -50,18 +46,14 @@ fn check_card(text: &str) {
 }
 
 /// Whatever a peer claims, a path is either refused or fit to hand to the device.
-fn check_address(theirs: &Address, chosen_gid: usize) {
+fn check_address(theirs: &PortAddress) {
     let gid = |index, address: &str| Gid { index, address: address.parse().unwrap(), is_roce_v2: index > 0 };
-    let ours = Address {
+    let ours = PortAddress {
         gids: vec![gid(0, "fe80::1"), gid(1, "::ffff:192.0.2.1"), gid(2, "2001:db8::1")],
         mtu: 4096,
         ..theirs.clone()
     };
-    for gids in ours.pair_gids(theirs).into_iter().chain([(chosen_gid, 0)]) {
-        if let Ok(path) = ours.path_to(theirs, gids, &Port::default(), &SETTINGS) {
-            assert!((1..=5).contains(&path.mtu) && 128 << path.mtu <= theirs.mtu);
-            assert!(path.queue_pair < 1 << 24 && path.receive_psn < 1 << 24);
-            assert!(theirs.credits > 0 && theirs.max_message > 0);
-        }
+    if let Ok(path) = address::path(&ours, theirs, &Port::default(), &SETTINGS) {
+        assert!([256, 512, 1024, 2048, 4096].contains(&path.mtu) && path.mtu <= theirs.mtu);
     }
 }

@@ -27,6 +27,7 @@ pub struct Script {
     pub output: [Vec<u8>; 3],
     pub is_released: [bool; 3],
     pub leases: usize,
+    pub checkpoint_interval: Option<u32>,
     /// The ids of the remote writes that have not been reported.
     pub writes: Vec<u32>,
     signals: VecDeque<Signal>,
@@ -75,7 +76,11 @@ impl Transport for Script {
 
     fn terms(&self, peer: PeerId) -> Option<Terms> {
         let is_open = peer != PeerId::OWN && !self.is_released[peer.index()];
-        is_open.then_some(Terms { eager_limit: EAGER_LIMIT, is_shared_memory: false })
+        is_open.then_some(Terms {
+            eager_limit: EAGER_LIMIT,
+            is_shared_memory: false,
+            checkpoint_interval: self.checkpoint_interval,
+        })
     }
 
     fn send_short(&mut self, _: PeerId, _: &[u8; HEADER_LEN], _: &[u8]) -> Short {
@@ -115,7 +120,7 @@ impl Transport for Script {
 impl Script {
     fn lease(&mut self, len: usize) -> Region {
         self.leases += 1;
-        Region { start: Remote { address: 0, key: 0 }, len, lease: Lease(0) }
+        Region { start: Remote { address: 0, keys: Keys::first(0) }, len, lease: Lease(0) }
     }
 }
 
@@ -145,7 +150,7 @@ impl RemoteMemory for Script {
         self.writes.push(id);
     }
 
-    fn open_window(&mut self, _: u16, _: Span) -> Option<u32> {
+    fn open_window(&mut self, _: u16, _: Span) -> Option<Keys> {
         None
     }
 
@@ -226,7 +231,7 @@ impl Rig {
                 port: 0,
                 addresses,
                 listens_everywhere: false,
-                has_verbs: false,
+                rails: Vec::new(),
                 local_socket: None,
                 notices: 0,
             };

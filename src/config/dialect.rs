@@ -23,12 +23,16 @@ impl Dialect {
     pub fn adopt(self) {
         IS_OPEN_MPI.store(self == Self::OpenMpi, Relaxed);
     }
+
+    pub fn name(self, ending: &str) -> String {
+        match self {
+            Self::Mpich => format!("{PREFIX}{ending}"),
+            Self::OpenMpi => format!("{MCA_PREFIX}{}", ending.to_ascii_lowercase()),
+        }
+    }
 }
 
 /// The whole name of a setting such as `TRANSPORT`.
 pub fn named(ending: &str) -> String {
-    match Dialect::current() {
-        Dialect::Mpich => format!("{PREFIX}{ending}"),
-        Dialect::OpenMpi => format!("{MCA_PREFIX}{}", ending.to_ascii_lowercase()),
-    }
+    Dialect::current().name(ending)
 }

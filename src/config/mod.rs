@@ -2,6 +2,7 @@
 
 mod devices;
 mod dialect;
+mod file;
 mod interfaces;
 mod list;
 mod mxm;
@@ -10,9 +11,11 @@ mod subnet;
 mod value;
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 pub use devices::DeviceFilter;
 pub use dialect::{Dialect, named};
+pub use file::Place;
 pub use interfaces::InterfaceFilter;
 pub use names::spellings;
 pub use subnet::Subnet;
@@ -95,17 +98,30 @@ impl Default for Settings {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{name}={value:?} is not valid: expected {allowed}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BadValue {
+    pub place: Option<Box<Place>>,
+    /// Empty if the value is a whole line, or a file.
     pub name: String,
     pub value: String,
     pub allowed: String,
 }
 
+impl std::error::Error for BadValue {}
+
+impl std::fmt::Display for BadValue {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { place, name, value, allowed } = self;
+        place.iter().try_for_each(|place| write!(out, "{place}: "))?;
+        let equals = if name.is_empty() { "" } else { "=" };
+        write!(out, "{name}{equals}{value:?} is not valid: expected {allowed}")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     Default,
+    File(Place),
     /// The environment variable of this name.
     Variable(String),
     /// MPI_T, or an MCA parameter.
@@ -123,9 +139,13 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn read(spec: &'static Spec, variables: &BTreeMap<String, String>) -> Self {
+    fn new(spec: &'static Spec) -> Self {
         let value = spec.kind.parse(spec.default).expect("defaults are valid");
-        let mut entry = Self { spec, origin: Origin::Default, value, error: None };
+        Self { spec, origin: Origin::Default, value, error: None }
+    }
+
+    fn read(spec: &'static Spec, variables: &BTreeMap<String, String>) -> Self {
+        let mut entry = Self::new(spec);
         let own = Alias::Cvar(spec.name);
         let found = std::iter::once(&own).chain(spec.aliases).find_map(|alias| {
             let (name, text) = names::spellings(alias.name()).find_map(|name| {
@@ -145,13 +165,14 @@ impl Entry {
         let parsed = translate(value::tidy(text))
             .map_err(String::from)
             .and_then(|own| kind.parse(&own).ok_or_else(|| kind.to_string()));
+        let place = if let Origin::File(place) = &origin { Some(place.clone().into()) } else { None };
         self.origin = origin;
         self.error = match parsed {
             Ok(value) => {
                 self.value = value;
                 None
             }
-            Err(allowed) => Some(BadValue { name: name.into(), value: text.into(), allowed }),
+            Err(allowed) => Some(BadValue { place, name: name.into(), value: text.into(), allowed }),
         };
     }
 
@@ -162,17 +183,53 @@ impl Entry {
     }
 }
 
+/// The file of site defaults, and what was odd about it.
+#[derive(Clone, Debug, Default)]
+pub struct SiteFile {
+    /// Where it was looked for.
+    pub path: Option<PathBuf>,
+    pub was_read: bool,
+    pub warnings: Vec<String>,
+    pub errors: Vec<BadValue>,
+}
+
 /// Every setting, in the table's order, and what was odd about the names beside them.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub entries: Vec<Entry>,
     pub warnings: Vec<String>,
+    pub file: SiteFile,
+}
+
+fn environment() -> BTreeMap<String, String> {
+    let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))).collect()
 }
 
 impl Config {
-    pub fn from_environment() -> Self {
-        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Self::read(std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))))
+    /// The environment, and below it the site's defaults for the installation at this prefix.
+    pub fn load(prefix: Option<&Path>) -> Self {
+        let mut config = Self::read(environment());
+        config.read_file(prefix);
+        config
+    }
+
+    /// What a rank of the installation that this program belongs to would get.
+    pub fn for_tool() -> Self {
+        let program = std::env::current_exe().ok();
+        let prefix = program.as_deref().and_then(|it| it.ancestors().nth(2));
+        let variables = environment();
+        let mut config = Self::read(variables.clone());
+        if prefix.is_some_and(|it| it.join("lib/openmpi/mca_mtl_ferry.so").exists()) {
+            for entry in &mut config.entries {
+                let found = variables.get_key_value(&names::mca_variable(entry.spec));
+                if let Some((name, text)) = found.filter(|(_, text)| !value::tidy(text).is_empty()) {
+                    entry.set(Origin::Variable(name.clone()), name, text, mxm::unchanged);
+                }
+            }
+        }
+        config.read_file(prefix);
+        config
     }
 
     pub fn read(variables: impl IntoIterator<Item = (String, String)>) -> Self {
@@ -180,13 +237,90 @@ impl Config {
         Self {
             entries: SPECS.iter().map(|spec| Entry::read(spec, &variables)).collect(),
             warnings: names::warnings(variables.keys()),
+            file: SiteFile::default(),
         }
     }
 
-    pub fn settings(&self) -> Result<Settings, BadValue> {
-        match self.entries.iter().find_map(|entry| entry.error.clone()) {
-            Some(error) => Err(error),
-            None => Ok(Settings::from_values(self.entries.iter().map(|entry| &entry.value))),
+    /// Takes the file that `CONFIG` names now, or else the installation's own, in place of any that was read before.
+    pub fn read_file(&mut self, prefix: Option<&Path>) {
+        let from_file = self.entries.iter_mut().filter(|it| matches!(it.origin, Origin::File(_)));
+        from_file.for_each(|entry| *entry = Entry::new(entry.spec));
+        let chosen = String::from_value(&self.entries.last().expect("CONFIG is the last row").value);
+        let path = match (chosen.as_str(), chosen.strip_prefix("~/").zip(std::env::home_dir())) {
+            ("", _) => prefix.map(|it| it.join("etc/ferry.conf")),
+            (_, Some((rest, home))) => Some(home.join(rest)),
+            (chosen, None) => Some(chosen.into()),
+        };
+        self.file = SiteFile { path: path.clone(), ..SiteFile::default() };
+        let Some(path) = path else { return };
+        match file::read(&path) {
+            Ok(text) => self.take_lines(&path, &text),
+            // A program may have been copied to where its prefix is out of reach.
+            Err(_) if chosen.is_empty() && !path.exists() => {}
+            Err(error) => self.file.errors.push(BadValue {
+                place: None,
+                name: if chosen.is_empty() { String::new() } else { named("CONFIG") },
+                value: path.to_string_lossy().into(),
+                allowed: format!("a file of settings that can be read: {error}"),
+            }),
         }
+    }
+
+    fn take_lines(&mut self, path: &Path, text: &str) {
+        self.file.was_read = true;
+        for (line, said) in file::lines(text) {
+            let place = Place { path: path.into(), line };
+            match said {
+                Ok((name, text)) => self.take_line(place, name, text),
+                Err(line) => self.file.errors.push(BadValue {
+                    place: Some(place.into()),
+                    name: String::new(),
+                    value: line.chars().take(60).collect(),
+                    allowed: "NAME = value, or a comment after #".into(),
+                }),
+            }
+        }
+    }
+
+    fn take_line(&mut self, place: Place, name: &str, text: &str) {
+        let (ending, warnings) = (names::ending_of(name), &mut self.file.warnings);
+        let Some(entry) = self.entries.iter_mut().find(|it| it.spec.ending() == ending) else {
+            let (name, nearest) = (name.escape_debug(), names::nearest(&ending));
+            return warnings.push(format!("{place}: {name} is not a setting. Did you mean {nearest}?"));
+        };
+        if matches!(entry.spec.kind, Kind::File) {
+            return warnings.push(format!("{place}: {ending} is ignored, as one file cannot name another"));
+        } else if value::tidy(text).is_empty() {
+            return;
+        }
+        let mut new = Entry::new(entry.spec);
+        new.set(Origin::File(place.clone()), &ending, text, mxm::unchanged);
+        let outranked = match &entry.origin {
+            Origin::Variable(_) | Origin::Host => new,
+            Origin::File(earlier) if entry.error.is_none() && entry.value != new.value => {
+                warnings
+                    .push(format!("{place}: {ending} is set again, so line {} does not count", earlier.line));
+                std::mem::replace(entry, new)
+            }
+            Origin::File(_) | Origin::Default => std::mem::replace(entry, new),
+        };
+        warnings.extend(outranked.error.map(|error| error.to_string()));
+    }
+
+    pub fn all_warnings(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter().chain(&self.file.warnings)
+    }
+
+    pub fn errors(&self) -> impl Iterator<Item = &BadValue> {
+        self.file.errors.iter().chain(self.entries.iter().filter_map(|entry| entry.error.as_ref()))
+    }
+
+    pub fn settings(&self) -> Result<Settings, BadValue> {
+        self.errors().next().map_or_else(|| Ok(self.valid_settings()), |error| Err(error.clone()))
+    }
+
+    /// With a default in place of any value that is not valid.
+    pub fn valid_settings(&self) -> Settings {
+        Settings::from_values(self.entries.iter().map(|entry| &entry.value))
     }
 }

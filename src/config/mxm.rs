@@ -24,6 +24,12 @@ pub fn transport(text: &str) -> Result<String, &'static str> {
     Ok(choice.into())
 }
 
+/// `ud` without `rc` means datagrams alone.
+pub fn queue_pairs(text: &str) -> Result<String, &'static str> {
+    let has = |wanted: &str| words(text).iter().any(|word| word == wanted);
+    transport(text).map(|_| (if has("ud") && !has("rc") { "0" } else { "64" }).into())
+}
+
 /// MXM takes allocators in order of preference.
 pub fn hugepage(text: &str) -> Result<String, &'static str> {
     let wanted = words(text).iter().any(|allocator| allocator.starts_with("huge"));

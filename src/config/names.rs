@@ -27,10 +27,28 @@ fn is_meant_for_host(name: &str) -> bool {
     name.starts_with("MPI") || (Dialect::current() == Dialect::OpenMpi && name.starts_with(MCA_VARIABLE))
 }
 
-fn nearest(ending: &str) -> String {
+/// A name in a file, as the table spells it. Any prefix that the setting has elsewhere may come with it.
+pub fn ending_of(name: &str) -> String {
+    let upper = name.to_ascii_uppercase().replace(['-', ' '], "_");
+    upper.rsplit_once("FERRY_").map_or(upper.as_str(), |(_, ending)| ending).into()
+}
+
+pub fn nearest(ending: &str) -> &'static str {
     let likeness = |other: &str| strsim::jaro_winkler(ending, other);
     let endings = SPECS.iter().map(Spec::ending);
-    named(endings.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows"))
+    endings.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows")
+}
+
+/// For a setting's name with too little before it, as in `FERRY_TRANSPORT`. Other programs have such names too.
+fn shortened(upper: &str) -> Option<&str> {
+    let prefixes = ["FERRY_", "NEMESIS_FERRY_", "MTL_FERRY_"];
+    let ending = prefixes.iter().find_map(|prefix| upper.strip_prefix(prefix))?;
+    (strsim::damerau_levenshtein(ending, nearest(ending)) <= 1).then_some(ending)
+}
+
+/// The variable that holds a setting's MCA parameter.
+pub fn mca_variable(spec: &Spec) -> String {
+    format!("{MCA_VARIABLE}{}", Dialect::OpenMpi.name(spec.ending()))
 }
 
 pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
@@ -41,13 +59,14 @@ pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
         let is_mxm = name.starts_with("MXM_") || name.contains("_NEMESIS_MXM_");
         let ending =
             upper.split_once("_FERRY_").filter(|_| is_meant_for_host(&upper)).map(|(_, ending)| ending);
+        let ending = ending.or_else(|| shortened(&upper));
         if (!is_mxm && ending.is_none()) || is_known(name) {
             continue;
         }
         match ending {
             Some(ending) => {
-                let name = name.strip_prefix(MCA_VARIABLE).unwrap_or(name);
-                warnings.push(format!("{name} is not a setting. Did you mean {}?", nearest(ending)))
+                let name = name.strip_prefix(MCA_VARIABLE).unwrap_or(name).escape_debug();
+                warnings.push(format!("{name} is not a setting. Did you mean {}?", named(nearest(ending))))
             }
             None => ignored.push(name.as_str()),
         }

@@ -13,12 +13,17 @@ pub enum Kind {
     FlagOrAuto,
     Number(RangeInclusive<i32>),
     NumberOrAuto(RangeInclusive<i32>),
+    /// These three take `unlimited` for the end of their range.
+    Limit(RangeInclusive<i32>),
     Size(RangeInclusive<u64>),
+    Seconds(RangeInclusive<i32>),
+    SecondsOrOff,
     TimeOrAuto,
     Choice(&'static [&'static str]),
     Devices,
     Interfaces,
     LogFilter,
+    File,
 }
 
 /// A valid value, in the form that MPI_T shows: flags are 0 or 1, and `auto` is -1.
@@ -30,6 +35,7 @@ pub enum Value {
 }
 
 const AUTO: i32 = -1;
+const UNLIMITED: [&str; 4] = ["unlimited", "infinite", "infinity", "inf"];
 const UNITS: [&str; 5] = ["", "KiB", "MiB", "GiB", "TiB"];
 
 /// Drops what job scripts leave around a value: blanks, a carriage return, a byte-order mark, quotes.
@@ -43,7 +49,14 @@ impl Kind {
     pub fn parse(&self, text: &str) -> Option<Value> {
         let text = tidy(text);
         let lower = text.to_ascii_lowercase();
+        let is_unlimited = UNLIMITED.contains(&lower.as_str());
         match self {
+            Self::Limit(range) | Self::Seconds(range) if is_unlimited => Some(Value::Int(*range.end())),
+            Self::Size(range) if is_unlimited => Some(Value::Size(*range.end())),
+            Self::TimeOrAuto if is_unlimited => Some(Value::Text("auto".into())),
+            Self::SecondsOrOff if is_unlimited || Self::Flag.parse(text) == Some(Value::Int(0)) => {
+                Some(Value::Int(0))
+            }
             Self::FlagOrAuto | Self::NumberOrAuto(_) if lower == "auto" || lower == "-1" => {
                 Some(Value::Int(AUTO))
             }
@@ -52,15 +65,18 @@ impl Kind {
                 "0" | "off" | "false" | "no" | "n" | "disable" | "disabled" => Some(Value::Int(0)),
                 _ => None,
             },
-            Self::Number(range) | Self::NumberOrAuto(range) => {
+            Self::Number(range) | Self::NumberOrAuto(range) | Self::Limit(range) => {
                 quantity(&lower)?.try_into().ok().filter(|number| range.contains(number)).map(Value::Int)
             }
             Self::Size(range) => quantity(&lower).filter(|size| range.contains(size)).map(Value::Size),
+            Self::Seconds(range) => seconds(&lower).filter(|seconds| range.contains(seconds)).map(Value::Int),
+            Self::SecondsOrOff => seconds(&lower).map(Value::Int),
             Self::TimeOrAuto => (lower == "auto" || time(&lower).is_some()).then_some(Value::Text(lower)),
             Self::Choice(choices) => choices.contains(&lower.as_str()).then_some(Value::Text(lower)),
             Self::Devices => DeviceFilter::parse(text).map(|_| Value::Text(text.into())),
             Self::Interfaces => InterfaceFilter::parse(text).map(|_| Value::Text(text.into())),
             Self::LogFilter => log_filter(&lower).map(Value::Text),
+            Self::File => (tidy(text) == text).then(|| Value::Text(text.into())),
         }
     }
 
@@ -71,6 +87,7 @@ impl Kind {
             (Self::Flag | Self::FlagOrAuto, Value::Int(flag)) => {
                 (if *flag == 0 { "off" } else { "on" }).into()
             }
+            (Self::SecondsOrOff, Value::Int(0)) => "off".into(),
             (_, Value::Int(number)) => number.to_string(),
             (_, Value::Size(size)) => show_size(*size),
             (_, Value::Text(text)) => text.clone(),
@@ -85,10 +102,21 @@ impl fmt::Display for Kind {
             Self::FlagOrAuto => write!(out, "auto, {}", Self::Flag),
             Self::Number(range) => write!(out, "a number from {} to {}", range.start(), range.end()),
             Self::NumberOrAuto(range) => write!(out, "auto, or {}", Self::Number(range.clone())),
+            Self::Limit(range) => write!(out, "{}, or unlimited", Self::Number(range.clone())),
+            Self::Seconds(range) => {
+                write!(
+                    out,
+                    "from {} to {} seconds, as in 30, 30s or 2min, or unlimited",
+                    range.start(),
+                    range.end()
+                )
+            }
+            Self::SecondsOrOff => write!(out, "off, or a time, as in 30, 30s or 2min"),
+            Self::File => write!(out, "the path of a file"),
             Self::Size(range) => {
                 write!(
                     out,
-                    "a size from {} to {}, as in 64k or 64KiB",
+                    "a size from {} to {}, as in 64k or 64KiB, or unlimited",
                     range.start(),
                     show_size(*range.end())
                 )
@@ -139,6 +167,12 @@ fn quantity(text: &str) -> Option<u64> {
 /// Keyboards have two signs for a millionth.
 fn time(text: &str) -> Option<Duration> {
     humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok()
+}
+
+/// A number with no unit is in seconds, and a part of one counts as a whole.
+fn seconds(text: &str) -> Option<i32> {
+    let whole = time(text).map(|time| time.as_nanos().div_ceil(1_000_000_000));
+    whole.or_else(|| quantity(text).map(u128::from))?.try_into().ok()
 }
 
 /// env_logger takes any unknown word for a module's name, so a misspelt level would silence every message.

@@ -13,11 +13,10 @@ use super::host::{Event, Host, Status};
 use super::matching::{Body, Message, Offer, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
+use super::traffic::ENTRY_COST;
 use crate::stats::Stats;
 use crate::transport::PeerId;
 
-/// What a message takes besides its payload.
-const ENTRY_COST: usize = 96;
 /// How long a rank waits, with nothing of a throttled peer's received, before the budget is doubled.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A larger budget waits in proportion, so that a long but healthy wait does not eat the node's memory at once.

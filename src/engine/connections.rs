@@ -7,6 +7,11 @@ use super::peers::State;
 use crate::card::Card;
 use crate::transport::{Answer, CallId, Caller, PeerId, Transport};
 
+/// Of each kind of wait.
+const MAX_ROLL: usize = 64;
+/// In one round. The host looks through all the events for each peer that it forgets.
+const MAX_CLOSES: usize = 64;
+
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Starts to connect. Sends to the new peer wait in order until that is done. A process of this job has a rank,
     /// and may have called in the background already.
@@ -51,6 +56,23 @@ impl<T: Transport, H: Host> Engine<T, H> {
         self.shared.transport.answer(call, answer);
     }
 
+    /// Names some of the peers that receives, sends and windows wait for. Nobody waits for a rank that computes.
+    pub(super) fn call_roll(&mut self) {
+        if self.shared.is_in_background {
+            return;
+        }
+        let Self { shared, receives, outbox, windows, .. } = self;
+        let posted = receives.contexts().iter().flat_map(|queues| queues.receives().take(MAX_ROLL / 4));
+        let mut awaited =
+            Vec::from_iter(posted.take(MAX_ROLL).filter_map(|request| shared.host.source_of(request)));
+        awaited.extend(outbox.unanswered().peers().take(MAX_ROLL));
+        awaited.extend(receives.transfers().senders().take(MAX_ROLL));
+        awaited.extend(windows.awaited_peers().take(MAX_ROLL));
+        awaited.sort_unstable_by_key(|peer| peer.0);
+        awaited.dedup();
+        awaited.into_iter().for_each(|peer| shared.transport.check_on(peer));
+    }
+
     /// Sends what is queued, and then reports [`Event::Closed`]. Both ends must have agreed to close.
     pub fn close(&mut self, peer: PeerId, keeps_connection: bool) {
         if self.peers.state(peer) == State::Live {
@@ -61,7 +83,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     /// Ends the connections that have nothing left to close for.
     pub(super) fn advance_closes(&mut self) {
-        for index in (0..self.peers.closing().len()).rev() {
+        let before = self.peers.closing().len();
+        for index in (0..before).rev() {
+            if before - self.peers.closing().len() == MAX_CLOSES {
+                break;
+            }
             let peer = self.peers.closing()[index];
             let is_idle = !self.outbox.is_backlogged(peer) && !self.receives.expects_any(peer);
             if is_idle && self.shared.transport.drain(peer) {

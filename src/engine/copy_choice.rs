@@ -1,7 +1,7 @@
-//! Finds the faster way for a neighbour's large messages: fetched with one copy, or streamed with two.
+//! Finds the faster way for a neighbour's large messages, puts and gets: direct with one copy, or streamed with two.
 //!
 //! Either can be twice as fast as the other. That depends on the processor, on the caches that the two cores share, on
-//! the size, and on whether the sender is there to do its half. So both are timed as messages come.
+//! the size, and on whether the neighbour is there to do its half. So both are timed as messages come.
 
 /// Of each period's messages, the second run of [`TRIAL`] goes the way that has been slower.
 const PERIOD: u16 = 512;
@@ -11,7 +11,7 @@ const SIZE_BOUNDS: [usize; 3] = [256 << 10, 1 << 20, 4 << 20];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
-    Fetch,
+    Direct,
     Stream,
 }
 
@@ -39,9 +39,9 @@ impl CopyChoice {
         let Record { messages, costs } = self.record(size);
         let is_trial = *messages / TRIAL == 1;
         *messages = (*messages + 1) % PERIOD;
-        // A fetch leaves the sender's core free, so it wins a close race.
-        let streaming_wins = matches!(*costs, [Some(fetch), Some(stream)] if stream * 1.125 < fetch);
-        if streaming_wins == is_trial { Way::Fetch } else { Way::Stream }
+        // One copy leaves the neighbour's core free, so it wins a close race.
+        let streaming_wins = matches!(*costs, [Some(direct), Some(stream)] if stream * 1.125 < direct);
+        if streaming_wins == is_trial { Way::Direct } else { Way::Stream }
     }
 
     /// Begins the wait for a streamed piece, and returns how long the last wait took.

@@ -1,5 +1,6 @@
 //! The engine itself: it runs rounds of progress, and hands the rest to its parts.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::burst::Urgency;
@@ -15,7 +16,7 @@ use super::receives::Receives;
 use super::shared::{Shared, Spares};
 use super::window::{Tools, Windows};
 use crate::config::Settings;
-use crate::memory::SendBuffer;
+use crate::memory::{SendBuffer, USUAL_ENTRIES};
 use crate::stats::Stats;
 use crate::transport::{Look, MAX_APPEND, PeerId, Signal, Transport};
 
@@ -34,17 +35,18 @@ pub struct Engine<T, H> {
 impl<T: Transport, H: Host> Engine<T, H> {
     /// Matching overlooks `ignored_tag_bits`; a status keeps them.
     pub fn new(transport: T, host: H, settings: &Settings, group: &str, ignored_tag_bits: i32) -> Self {
-        let (events, stats, was_busy, has_background, is_in_background, parked_bytes) = Default::default();
+        let (stats, was_busy, has_background, is_in_background, parked_bytes) = Default::default();
         let mut engine = Self {
             shared: Shared {
                 transport,
                 host,
-                events,
+                events: VecDeque::with_capacity(USUAL_ENTRIES),
                 stats,
                 polls: 1,
                 was_busy,
                 has_background,
                 is_in_background,
+                times_copies: settings.single_copy.is_none(),
                 parked_bytes,
                 spares: Spares::default(),
             },
@@ -145,10 +147,15 @@ impl<T: Transport, H: Host> Engine<T, H> {
             Signal::Readable(peer) => self.take_input(Some(peer)),
             Signal::Call(call, caller) if shared.is_in_background => self.answer_alone(call, &caller),
             Signal::Call(call, caller) => self.answer(call, &caller),
+            Signal::RollCall => self.call_roll(),
             Signal::Lost(peer, cause) => self.attend(peer, Chore::Lost(cause)),
             Signal::Reached { peer, window } => {
                 self.windows.reached(&mut Tools { shared, outbox }, peer, window)
             }
+            Signal::Unreached { peer, window, taken } => {
+                self.windows.unreached(&mut Tools { shared, outbox }, peer, window, *taken)
+            }
+            Signal::Unwritten { peer, id } => outbox.piece_unwritten(shared, peer, id),
             Signal::Written { peer, id } => outbox.piece_moved(shared, peer, id),
             Signal::Landed { peer, transfer } => {
                 if let Err(bad) = receives.transfers_mut().landed(shared, outbox, peer, transfer) {
@@ -232,6 +239,11 @@ impl<T: Transport, H: Host> Engine<T, H> {
 
     pub fn windows(&mut self) -> (&mut Windows, Tools<'_, T, H>) {
         (&mut self.windows, Tools { shared: &mut self.shared, outbox: &mut self.outbox })
+    }
+
+    /// Has the host look at its windows again, once it has taken the events so far.
+    pub fn announce_windows(&mut self) {
+        self.shared.events.push_back(Event::WindowNews);
     }
 
     pub fn host(&mut self) -> &mut H {

@@ -9,7 +9,7 @@
 
 use super::host::Envelope;
 pub use crate::transport::HEADER_LEN;
-use crate::transport::Remote;
+use crate::transport::Keys;
 
 /// No setting allows more, which bounds what a header can make the receiver allocate.
 pub const MAX_EAGER: usize = 16 << 20;
@@ -35,6 +35,9 @@ pub enum Frame {
     },
     /// While this is on, offer every message: the receiver has no room for more.
     Throttle(bool),
+    /// Asks to be told, by [`Frame::CheckpointAnswer`], that the stream has been read this far.
+    Checkpoint,
+    CheckpointAnswer,
     /// Send this held message's payload now, although it has not been matched.
     Recall {
         id: u32,
@@ -51,13 +54,18 @@ pub enum Frame {
     Matched {
         id: u32,
     },
-    /// Send the next `len` bytes: into `remote` if you can, or else as [`Frame::Data`].
+    /// The keys for this message's next grant, from a receiver that has several ports.
+    Keys {
+        id: u32,
+        keys: Keys,
+    },
+    /// Send the next `len` bytes: to this address with the first port's key if you can, or else as [`Frame::Data`].
     Grant {
         id: u32,
         transfer: u16,
         len: u32,
         is_last: bool,
-        remote: Option<Remote>,
+        remote: Option<(u64, u32)>,
     },
     /// Granted bytes follow.
     Data {
@@ -231,6 +239,9 @@ const THROTTLE: u8 = 12;
 const RECALL: u8 = 13;
 const RECALLED: u8 = 14;
 const WINDOW: u8 = 15;
+const KEYS: u8 = 16;
+const CHECKPOINT: u8 = 17;
+const CHECKPOINT_ANSWER: u8 = 18;
 
 #[inline(always)]
 fn words(header: &[u8; HEADER_LEN]) -> [u64; 3] {
@@ -253,6 +264,8 @@ impl Frame {
                 message(OFFER, u8::from(is_contiguous) | u8::from(is_held) << 1, envelope, id, size)
             }
             Self::Throttle(is_on) => [first(THROTTLE, is_on.into(), 0, 0), 0, 0],
+            Self::Checkpoint => [first(CHECKPOINT, 0, 0, 0), 0, 0],
+            Self::CheckpointAnswer => [first(CHECKPOINT_ANSWER, 0, 0, 0), 0, 0],
             Self::Recall { id, ticket } => [first(RECALL, 0, 0, id), ticket, 0],
             Self::Recalled { ticket, size } => [first(RECALLED, 0, 0, 0), ticket, size as u64],
             Self::Pushed { transfer } => [first(PUSHED, 0, transfer, 0), 0, 0],
@@ -265,12 +278,13 @@ impl Frame {
             Self::Window(WindowFrame { window, verb, count, flag, word, size }) => {
                 [first(WINDOW, verb.code() << 1 | u8::from(flag), window, count), word, size as u64]
             }
+            Self::Keys { id, keys: Keys([a, b, c, d]) } => [first(KEYS, 0, 0, id), pair(a, b), pair(c, d)],
             Self::Padding => [first(PADDING, 0, 0, 0), 0, 0],
             Self::Data { transfer, size } => [first(DATA, 0, transfer, 0), 0, size as u64],
             Self::Packet { size } => [first(PACKET, 0, 0, 0), 0, size as u64],
             Self::Grant { id, transfer, len, is_last, remote } => {
                 let flags = u8::from(is_last) | u8::from(remote.is_some()) << 1;
-                let Remote { address, key } = remote.unwrap_or(Remote { address: 0, key: 0 });
+                let (address, key) = remote.unwrap_or_default();
                 [first(GRANT, flags, transfer, id), pair(len, key), address]
             }
         };
@@ -320,6 +334,8 @@ impl Frame {
                 Self::Offer { envelope: envelope()?, id, size, is_contiguous: flag, is_held }
             }
             (THROTTLE, 0..=1) => Self::Throttle(flag),
+            (CHECKPOINT, 0) => Self::Checkpoint,
+            (CHECKPOINT_ANSWER, 0) => Self::CheckpointAnswer,
             (RECALL, 0) => Self::Recall { id, ticket: second },
             (RECALLED, 0) => Self::Recalled { ticket: second, size: size(MAX_EAGER)? },
             (PUSHED, 0) => Self::Pushed { transfer: short },
@@ -327,15 +343,27 @@ impl Frame {
             (MATCHED, 0) => Self::Matched { id },
             (CANCEL_ANSWER, 0..=1) => Self::CancelAnswer { id, is_cancelled: flag },
             (WINDOW, _) => Self::Window(WindowFrame::decode(header)?),
+            (KEYS, 0) => Self::Keys { id, keys: Keys([low, high, third as u32, (third >> 32) as u32]) },
             (PADDING, 0) => Self::Padding,
             (ADDRESS, 0) => Self::Address(third),
             (DATA, 0) => Self::Data { transfer: short, size: size(any)? },
             (PACKET, 0) => Self::Packet { size: size(any)? },
             (GRANT, 0..=3) => {
-                let remote = (flags & 2 != 0).then_some(Remote { address: third, key: high });
+                let remote = (flags & 2 != 0).then_some((third, high));
                 Self::Grant { id, transfer: short, len: low, is_last: flag, remote }
             }
             _ => return Err(BadFrame("an unknown kind of frame")),
         })
+    }
+}
+
+impl Frame {
+    /// How many of the program's bytes it stands for, if it counts as traffic.
+    pub fn traffic(self) -> Option<usize> {
+        match self {
+            Self::Eager { size, .. } | Self::Offer { size, .. } | Self::Packet { size } => Some(size),
+            Self::Window(frame) => Some(frame.size),
+            _ => None,
+        }
     }
 }

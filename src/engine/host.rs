@@ -73,6 +73,10 @@ pub trait Host {
     fn guard(&mut self, _window: u16, _is_held: bool) {}
     /// Whether a posted receive should fail now that this process has.
     fn depends_on(&mut self, request: Request, endpoint: Endpoint) -> bool;
+    /// The peer that a posted receive names, if it has one.
+    fn source_of(&mut self, _request: Request) -> Option<PeerId> {
+        None
+    }
     fn identify(&mut self, caller: &Caller) -> Identity;
     /// An endpoint that had no peer has called, and has this one now.
     fn bind(&mut self, endpoint: Endpoint, peer: PeerId);

@@ -9,6 +9,7 @@ use super::outbox::Outbox;
 use super::peers::Peers;
 use super::receives::{NoMemory, Receives};
 use super::shared::Shared;
+use super::traffic::Traffic;
 use super::window::{Arrival, Tools, Windows};
 use crate::memory::copy_small;
 use crate::per_peer::PerPeer;
@@ -65,11 +66,12 @@ enum Sink {
 struct Parser {
     /// The start of a header that arrived in pieces.
     header: [u8; HEADER_LEN],
-    header_len: usize,
+    header_len: u8,
     payload: Option<Payload>,
     /// That of the next offer.
     address: Option<NonZeroU64>,
     is_closed: bool,
+    received: Traffic,
 }
 
 #[derive(Default)]
@@ -89,6 +91,15 @@ impl Inbound {
     #[inline]
     pub fn reading(&self) -> Option<PeerId> {
         self.reading.map(|(peer, _)| peer)
+    }
+
+    pub fn received(&self, peer: PeerId) -> Traffic {
+        self.parsers[peer].received
+    }
+
+    /// Whether a payload of this peer's has begun to arrive.
+    pub fn is_in_mid_frame(&self, peer: PeerId) -> bool {
+        self.parsers[peer].payload.is_some()
     }
 
     pub fn is_lent(&self) -> bool {
@@ -154,7 +165,8 @@ impl Inbound {
         accepts: impl Fn(Envelope) -> bool,
         into: &mut [u8],
     ) -> Result<Status, Miss> {
-        self.parsers.get(peer).filter(|parser| parser.is_between_frames()).ok_or(Miss::Other)?;
+        let parser =
+            self.parsers.get_mut(peer).filter(|parser| parser.is_between_frames()).ok_or(Miss::Other)?;
         let offset = match self.reading {
             Some((reading, offset)) if reading == peer => offset,
             Some(_) => return Err(Miss::Other),
@@ -167,7 +179,7 @@ impl Inbound {
         if self.reading.is_none() {
             transport.clear_inbox();
         }
-        message.ok_or(Miss::Other)
+        message.inspect(|status| parser.received.count(status.size)).ok_or(Miss::Other)
     }
 
     /// Parses no more of this peer's.
@@ -194,7 +206,10 @@ impl Inbound {
 #[inline(always)]
 fn copy_message(stream: &[u8], accepts: impl Fn(Envelope) -> bool, into: &mut [u8]) -> Option<Status> {
     let (header, rest) = stream.split_first_chunk()?;
-    let (envelope, _, size) = Frame::decode_plain_eager(header).filter(|it| accepts(it.0))?;
+    let (envelope, _, size) = Frame::decode_plain_eager(header)?;
+    if !accepts(envelope) {
+        return None;
+    }
     copy_small(into.get_mut(..size)?, rest.get(..size)?);
     Some(Status { source: envelope.source, tag: envelope.tag, size })
 }
@@ -235,10 +250,11 @@ impl Parser {
             *offset += HEADER_LEN;
             header
         } else {
-            let len = bytes.len().min(HEADER_LEN - self.header_len);
-            self.header[self.header_len..][..len].copy_from_slice(&bytes[..len]);
+            let start = usize::from(self.header_len);
+            let len = bytes.len().min(HEADER_LEN - start);
+            self.header[start..][..len].copy_from_slice(&bytes[..len]);
             *offset += len;
-            self.header_len = (self.header_len + len) % HEADER_LEN;
+            self.header_len = ((start + len) % HEADER_LEN) as u8;
             if self.header_len > 0 {
                 return Ok(());
             }
@@ -270,6 +286,7 @@ impl Parser {
         is_sync: bool,
         offset: &mut usize,
     ) {
+        self.received.count(size);
         let receive = to.receives.take_receive(to.shared, envelope);
         let whole = to.shared.transport.inbox().get(*offset..*offset + size);
         *offset += whole.map_or(0, <[u8]>::len);
@@ -350,6 +367,7 @@ impl Parser {
                 self.begin_eager(to, peer, envelope, id, size, is_sync, &mut offset);
             }
             Frame::Offer { envelope, id, size, is_contiguous, is_held } => {
+                self.received.count(size);
                 let body =
                     Body::Offered(Offer { size, is_contiguous, is_held, address: self.address.take() });
                 let message = Message { peer, id, tag: envelope.tag, body };
@@ -365,8 +383,10 @@ impl Parser {
             }
             Frame::Address(address) => self.address = NonZeroU64::new(address),
             Frame::Matched { .. }
+            | Frame::Keys { .. }
             | Frame::Grant { .. }
             | Frame::CancelAnswer { .. }
+            | Frame::CheckpointAnswer
             | Frame::Recall { .. }
             | Frame::Throttle(_) => {
                 to.outbox.answered(to.shared, peer, frame)?;
@@ -375,11 +395,15 @@ impl Parser {
                 to.receives.transfers_mut().expect_data(to.shared, peer, transfer, size)?;
                 self.payload = Some(Payload { left: size, sink: Sink::Transfer(transfer) });
             }
-            Frame::Packet { size } => self.payload = Some(Payload { left: size, sink: Sink::Packet }),
+            Frame::Packet { size } => {
+                self.received.count(size);
+                self.payload = Some(Payload { left: size, sink: Sink::Packet });
+            }
             Frame::Cancel { envelope, id } => {
                 let is_cancelled = to.receives.withdraw(to.shared, to.outbox, peer, envelope, id);
                 to.outbox.reply(peer, Frame::CancelAnswer { id, is_cancelled });
             }
+            Frame::Checkpoint => to.outbox.reply(peer, Frame::CheckpointAnswer),
             Frame::Window(_) => unreachable!("see begin_window"),
             Frame::Padding => {}
         }
@@ -396,14 +420,23 @@ impl Parser {
         offset: usize,
     ) -> Result<usize, BadFrame> {
         let frame = WindowFrame::decode(header)?;
+        self.received.count(frame.size);
         let mut arrival =
             to.windows.begin(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame)?;
-        let Some(bytes) = to.shared.transport.inbox().get(offset..offset + frame.size) else {
+        let inbox = to.shared.transport.inbox();
+        let is_last = offset + frame.size == inbox.len();
+        let Some(bytes) = inbox.get(offset..offset + frame.size) else {
             self.payload = Some(Payload { left: frame.size, sink: Sink::Window(frame, arrival) });
             return Ok(offset);
         };
         to.windows.take(&mut to.shared.host, peer, frame, &mut arrival, bytes);
-        to.windows.arrived(&mut Tools { shared: to.shared, outbox: to.outbox }, peer, frame, arrival)?;
+        to.windows.arrived(
+            &mut Tools { shared: to.shared, outbox: to.outbox },
+            peer,
+            frame,
+            arrival,
+            is_last,
+        )?;
         Ok(offset + frame.size)
     }
 
@@ -431,6 +464,7 @@ impl Parser {
                     peer,
                     frame,
                     arrival,
+                    false,
                 )?;
             }
         }

@@ -3,9 +3,11 @@
 use super::burst::Burst;
 use super::fifo::{Fifo, Store};
 use super::frame::{Frame, HEADER_LEN};
-use super::host::{Event, Host, Request};
+use super::host::{Envelope, Event, Host, Request};
+use super::lead::Lead;
 use super::outgoing::{Outgoing, Sequel};
 use super::shared::Shared;
+use super::traffic::Traffic;
 use crate::memory::SendBuffer;
 use crate::transport::{MAX_APPEND, PeerId, Terms, Transport};
 
@@ -27,7 +29,7 @@ pub struct Lane {
     last_id: u32,
     /// One more than the largest message that may skip the queue: 0 unless the connection is open and the
     /// queue is empty.
-    copy_bound: usize,
+    copy_bound: u32,
     is_shared_memory: bool,
     /// The peer has no room for messages that it has not asked for.
     is_throttled: bool,
@@ -42,6 +44,11 @@ pub struct Lane {
     departing: Fifo,
     is_backlogged: bool,
     is_closed: bool,
+    pub sent: Traffic,
+    pub lead: Lead,
+    /// How often its output has had to wait for room, and whether it does now.
+    stalls: u32,
+    is_stalled: bool,
 }
 
 impl Lane {
@@ -49,7 +56,7 @@ impl Lane {
     /// throttle.
     #[inline]
     pub fn may_skip_queue(&self, size: usize) -> bool {
-        size < self.copy_bound && self.last_id as u8 != u8::MAX
+        size < self.copy_bound as usize && self.last_id as u8 != u8::MAX
     }
 
     pub fn throttle(&mut self, is_on: bool) {
@@ -86,6 +93,27 @@ impl Lane {
 
     pub fn set_backlogged(&mut self, is_backlogged: bool) {
         self.is_backlogged = is_backlogged;
+    }
+
+    pub fn note_stall(&mut self, is_stalled: bool) {
+        let was_stalled = std::mem::replace(&mut self.is_stalled, is_stalled);
+        self.stalls = self.stalls.saturating_add((is_stalled && !was_stalled).into());
+    }
+
+    pub fn stalls(&self) -> (u32, bool) {
+        (self.stalls, self.is_stalled && !self.is_closed)
+    }
+
+    pub fn is_throttled(&self) -> bool {
+        self.is_throttled
+    }
+
+    /// The envelope and size of each message that has not begun to go out.
+    pub fn queued<'a>(&'a self, stores: &'a Stores) -> impl Iterator<Item = (Envelope, usize)> + 'a {
+        stores.outgoing.iter(&self.queue).filter_map(|item| match item {
+            Outgoing::Message { envelope, data, .. } => Some((*envelope, data.len())),
+            _ => None,
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -131,7 +159,7 @@ impl Lane {
     ) -> Option<Sequel> {
         if !self.has_output() {
             self.copy_bound =
-                if self.is_throttled { 0 } else { terms.eager_limit.min(MAX_APPEND - HEADER_LEN) + 1 };
+                if self.is_throttled { 0 } else { terms.eager_limit.min(MAX_APPEND - HEADER_LEN) as u32 + 1 };
             self.is_shared_memory = terms.is_shared_memory;
             return None;
         } else if !self.is_in_mid_frame() {
@@ -162,6 +190,13 @@ impl Lane {
         to: PeerId,
         terms: Terms,
     ) -> Option<()> {
+        if terms.checkpoint_interval.is_some_and(|interval| self.lead.needs_checkpoint(self.sent, interval))
+            && self.replies.is_empty()
+            && let Some(Outgoing::Message { .. }) = stores.outgoing.front(&self.queue)
+        {
+            self.lead.add_checkpoint(self.sent)?;
+            self.push_reply(stores, Frame::Checkpoint);
+        }
         let queue = if self.replies.is_empty() { &mut self.queue } else { &mut self.replies };
         let (prelude, count) = stores.outgoing.front(queue)?.prelude(terms, self.is_throttled);
         let room = shared.transport.append(to, (count + 1) * HEADER_LEN, (count + 1) * HEADER_LEN)?;
@@ -170,6 +205,10 @@ impl Lane {
         shared.stats.shm_messages += u64::from(is_whole && terms.is_shared_memory);
         let (frame, payload, sequel) =
             item.into_frame(terms.eager_limit, self.is_throttled, &mut shared.stats);
+        frame.traffic().into_iter().for_each(|size| self.sent.count(size));
+        if let Frame::Offer { size, .. } = frame {
+            self.lead.discount_offer(size);
+        }
         let (header, before) = room.as_chunks_mut().0.split_last_mut().expect("there is room for a header");
         before.fill(prelude.encode());
         *header = frame.encode();

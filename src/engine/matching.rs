@@ -325,6 +325,15 @@ impl Queues {
         self.unexpected.extract(|it| is_doomed(it.0)).into_iter().map(|(_, message)| message).collect()
     }
 
+    /// Oldest first, as is the next, with each one's size.
+    pub fn patterns(&self) -> impl Iterator<Item = (Key, usize)> {
+        self.posted.positions().map(|it| self.posted.get(it)).map(|it| (it.pattern, it.receive.buffer.len()))
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = (Key, usize)> {
+        self.unexpected.positions().map(|it| self.unexpected.get(it)).map(|(key, it)| (*key, it.body.size()))
+    }
+
     pub fn receives(&self) -> impl Iterator<Item = Request> {
         self.posted.positions().map(|position| self.posted.get(position).receive.request)
     }
@@ -377,6 +386,10 @@ impl Contexts {
 
     pub fn iter(&self) -> impl Iterator<Item = &Queues> {
         self.0.iter().flatten().map(Box::as_ref)
+    }
+
+    pub fn numbered(&self) -> impl Iterator<Item = (u16, &Queues)> {
+        (0..=u16::MAX).zip(&self.0).filter_map(|(context, queues)| Some((context, queues.as_deref()?)))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queues> {

@@ -9,7 +9,7 @@ use super::shared::Shared;
 use super::unanswered::{Grant, Task, Unanswered};
 use crate::memory::{SendBuffer, copy_small};
 use crate::per_peer::PerPeer;
-use crate::transport::{PeerId, Short, Transport};
+use crate::transport::{Keys, PeerId, Remote, Short, Transport};
 
 /// A small send whose bytes have been copied, so that it needs no event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,7 @@ impl Outbox {
             }
         }
         lane.take_id();
+        lane.sent.count(size);
         if is_merged {
             shared.stats.merged_messages += 1;
         } else {
@@ -159,16 +160,41 @@ impl Outbox {
         bytes: &[u8],
     ) {
         let len = HEADER_LEN + bytes.len();
-        let is_next =
-            !self.lanes[to].has_output() && !self.is_closed(to) && shared.transport.terms(to).is_some();
-        if is_next && let Some(room) = shared.transport.append(to, len, len) {
+        if self.is_clear(shared, to)
+            && let Some(room) = shared.transport.append(to, len, len)
+        {
             room[..HEADER_LEN].copy_from_slice(&frame.encode());
             copy_small(&mut room[HEADER_LEN..], bytes);
+            self.lanes[to].sent.count(bytes.len());
             return self.add_to_backlog(to);
         }
         let mut copy = shared.spares.take();
         copy.extend_from_slice(bytes);
         self.enqueue(shared, to, Outgoing::Owned(frame, copy));
+    }
+
+    /// Like [`Self::send_copy`], for a frame that expects no company: it leaves now, unless others wait for the pump.
+    pub fn send_alone<T: Transport, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        frame: Frame,
+        bytes: &[u8],
+    ) {
+        let is_alone = !self.is_backlogged(to) && self.is_clear(shared, to);
+        match if is_alone { shared.transport.send_short(to, &frame.encode(), bytes) } else { Short::Refused }
+        {
+            Short::Refused => return self.send_copy(shared, to, frame, bytes),
+            Short::Appended => self.add_to_backlog(to),
+            Short::Sent => {}
+        }
+        self.lanes[to].sent.count(bytes.len());
+    }
+
+    /// Whether a frame may go straight into the stream.
+    #[inline(always)]
+    fn is_clear<T: Transport, H>(&self, shared: &Shared<T, H>, to: PeerId) -> bool {
+        !self.lanes[to].has_output() && !self.is_closed(to) && shared.transport.terms(to).is_some()
     }
 
     pub fn merges(&self) -> bool {
@@ -215,6 +241,22 @@ impl Outbox {
         self.has_news
     }
 
+    pub fn lane(&self, peer: PeerId) -> &Lane {
+        &self.lanes[peer]
+    }
+
+    pub fn backlog(&self) -> &[PeerId] {
+        &self.backlog
+    }
+
+    /// The sends that wait for their receiver or for room: to whom, and what is left of each.
+    pub fn unfinished(&self) -> impl Iterator<Item = (PeerId, Envelope, usize)> {
+        let queued = |&to: &PeerId| {
+            self.lanes[to].queued(&self.stores).map(move |(envelope, size)| (to, envelope, size))
+        };
+        self.unanswered.sends().chain(self.backlog.iter().flat_map(queued))
+    }
+
     pub fn is_backlogged(&self, peer: PeerId) -> bool {
         self.lanes[peer].is_backlogged()
     }
@@ -259,7 +301,9 @@ impl Outbox {
                 shared.events.push_back(Event::Sent { request, is_ok: true });
             }
         }
-        is_flushed && !lane.has_output()
+        let is_done = is_flushed && !lane.has_output();
+        lane.note_stall(!is_done);
+        is_done
     }
 
     /// Appends as much as the transport takes. False unless the connection is open.
@@ -275,7 +319,9 @@ impl Outbox {
                 Sequel::CompletePacket(request) => {
                     shared.events.push_back(Event::PacketSent { request, is_ok: true })
                 }
-                Sequel::AwaitAnswer { id, request, rest } => self.unanswered.add(to, id, request, rest),
+                Sequel::AwaitAnswer { envelope, id, request, rest } => {
+                    self.unanswered.add(to, envelope, id, request, rest)
+                }
                 Sequel::Continue(piece) if piece.data.is_empty() => self.piece_moved(shared, to, piece.id),
                 Sequel::Continue(piece) => {
                     self.enqueue(shared, to, Outgoing::Piece(piece));
@@ -302,9 +348,11 @@ impl Outbox {
                 self.unanswered.cancel_answered(shared, to, id, is_cancelled)
             }
             Frame::Grant { id, transfer, len, is_last, remote } => {
+                let remote = remote.map(|(address, key)| Remote { address, keys: Keys::first(key) });
                 let grant = Grant { transfer, len: len as usize, is_last, remote };
                 self.unanswered.granted(shared, to, id, grant).map(|task| self.perform(shared, to, task))
             }
+            Frame::Keys { id, keys } => self.unanswered.take_keys(to, id, keys),
             Frame::Recall { id, ticket } => {
                 let (request, data) = self.unanswered.take_unmatched(to, id)?;
                 self.enqueue(shared, to, Outgoing::Recalled { ticket, data, request });
@@ -314,12 +362,18 @@ impl Outbox {
                 self.lanes[to].throttle(is_on);
                 Ok(())
             }
+            Frame::CheckpointAnswer => self.lanes[to].lead.take_answer().map(|()| self.add_to_backlog(to)),
             _ => unreachable!("{answer:?} is no answer"),
         }
     }
 
     pub fn piece_moved<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, to: PeerId, id: u32) {
         let task = self.unanswered.piece_moved(shared, to, id);
+        self.perform(shared, to, task);
+    }
+
+    pub fn piece_unwritten<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, to: PeerId, id: u32) {
+        let task = self.unanswered.piece_unwritten(shared, to, id);
         self.perform(shared, to, task);
     }
 

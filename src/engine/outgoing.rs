@@ -57,6 +57,7 @@ pub enum Sequel {
     /// The payload comes from here.
     Owned(Vec<u8>),
     AwaitAnswer {
+        envelope: Envelope,
         id: u32,
         request: Request,
         rest: SendBuffer,
@@ -106,7 +107,7 @@ impl Outgoing {
                 stats.eager_messages += 1;
                 stats.eager_bytes += data.len() as u64;
                 let sequel = if is_sync {
-                    Sequel::AwaitAnswer { id, request, rest: nothing() }
+                    Sequel::AwaitAnswer { envelope, id, request, rest: nothing() }
                 } else {
                     Sequel::Complete(request)
                 };
@@ -118,7 +119,7 @@ impl Outgoing {
                 stats.rendezvous_messages += 1;
                 stats.held_messages += u64::from(is_held);
                 let offer = Frame::Offer { envelope, id, size: data.len(), is_contiguous, is_held };
-                (offer, nothing(), Sequel::AwaitAnswer { id, request, rest: data })
+                (offer, nothing(), Sequel::AwaitAnswer { envelope, id, request, rest: data })
             }
             Self::Recalled { ticket, data, request } => {
                 stats.streamed_bytes += data.len() as u64;

@@ -25,6 +25,8 @@ struct Peer {
     rank: Option<u32>,
     is_forgotten: bool,
     state: State,
+    /// Its place among those that are closing.
+    place: u32,
 }
 
 #[derive(Default)]
@@ -48,7 +50,10 @@ impl Peers {
             self.all.remove(id.index());
         }
         let id =
-            PeerId(self.all.insert(Peer { endpoint, rank, is_forgotten: false, state: State::Live }) as u32);
+            PeerId(
+                self.all.insert(Peer { endpoint, rank, is_forgotten: false, state: State::Live, place: 0 })
+                    as u32,
+            );
         self.job.extend(rank.map(|rank| (rank, Some(id))));
         id
     }
@@ -60,6 +65,18 @@ impl Peers {
     /// The peer that is connecting or connected to a rank of this job.
     pub fn of_rank(&self, rank: u32) -> Option<PeerId> {
         self.job.get(&rank)?.filter(|&id| self.state(id) == State::Live)
+    }
+
+    pub fn rank(&self, id: PeerId) -> Option<u32> {
+        self.all[id.index()].rank
+    }
+
+    /// Those that are connecting, connected or closing.
+    pub fn current(&self) -> impl Iterator<Item = PeerId> {
+        self.all
+            .iter()
+            .map(|(index, _)| PeerId(index as u32))
+            .filter(|&id| id != PeerId::OWN && !self.is_over(id))
     }
 
     pub fn introduce(&mut self, id: PeerId, endpoint: Endpoint) {
@@ -81,9 +98,15 @@ impl Peers {
 
     pub fn set_state(&mut self, id: PeerId, state: State) {
         if let State::Closing { .. } = std::mem::replace(&mut self.all[id.index()].state, state) {
-            self.closing.retain(|&other| other != id);
+            let place = self.all[id.index()].place;
+            self.closing.swap_remove(place as usize);
+            self.closing
+                .get(place as usize)
+                .into_iter()
+                .for_each(|moved| self.all[moved.index()].place = place);
         }
         if let State::Closing { .. } = state {
+            self.all[id.index()].place = self.closing.len() as u32;
             self.closing.push(id);
         }
     }
@@ -95,7 +118,7 @@ impl Peers {
 
     /// For a peer that is over. Returns the endpoint that it had.
     pub fn forget(&mut self, id: PeerId) -> Option<Endpoint> {
-        let Peer { endpoint, rank, is_forgotten, state } = &mut self.all[id.index()];
+        let Peer { endpoint, rank, is_forgotten, state, .. } = &mut self.all[id.index()];
         self.job.extend(rank.take().map(|rank| (rank, None)));
         if !std::mem::replace(is_forgotten, true) && *state == State::Gone {
             self.retired.push(id);

@@ -5,7 +5,7 @@ use slab::Slab;
 use super::budget::Budget;
 use super::frame::Frame;
 use super::host::{Endpoint, Envelope, Event, Host, Request, Status};
-use super::matching::{Body, Contexts, Key, Message, Receive};
+use super::matching::{Body, Contexts, Key, Message, Queues, Receive};
 use super::outbox::Outbox;
 use super::shared::Shared;
 use super::transfers::{Transfer, Transfers};
@@ -53,6 +53,10 @@ impl Receives {
 
     pub fn contexts(&mut self) -> &mut Contexts {
         &mut self.contexts
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = (u16, &Queues)> {
+        self.contexts.numbered()
     }
 
     pub fn transfers(&self) -> &Transfers {

@@ -19,6 +19,8 @@ pub struct Shared<T, H> {
     /// Whether a thread would carry on if the program computed, and whether this round is that thread's.
     pub has_background: bool,
     pub is_in_background: bool,
+    /// Whether one copy is timed against two, for each neighbour.
+    pub times_copies: bool,
     /// The weight of the chores among the events.
     pub parked_bytes: usize,
     pub spares: Spares,
@@ -44,6 +46,8 @@ impl Spares {
 
     pub fn give_back(&mut self, mut bytes: Vec<u8>) {
         bytes.clear();
-        self.0.extend((self.0.len() < Self::MOST).then_some(bytes));
+        if self.0.len() < Self::MOST {
+            self.0.push(bytes);
+        }
     }
 }

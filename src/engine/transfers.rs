@@ -17,7 +17,7 @@ use super::outbox::Outbox;
 use super::shared::Shared;
 use crate::config::Settings;
 use crate::per_peer::PerPeer;
-use crate::transport::{PeerId, Region, Remote, RemoteMemory, Transport};
+use crate::transport::{Keys, PeerId, Region, Remote, RemoteMemory, Transport};
 
 const MAX_GRANT: usize = 1 << 30;
 /// A push holds up every other call of its sender's.
@@ -91,14 +91,13 @@ pub struct Transfers {
     turns: VecDeque<PeerId>,
     /// Matched between rounds, and neither fetched nor started.
     undecided: Vec<Transfer>,
-    may_choose: bool,
 }
 
 impl Transfers {
     pub fn new(settings: &Settings) -> Self {
-        let (capacity, may_choose) = (settings.requests, settings.single_copy.is_none());
+        let capacity = settings.requests;
         let (shares, waiting, turns, undecided) = Default::default();
-        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns, undecided, may_choose }
+        Self { pool: Slab::with_capacity(capacity), capacity, shares, waiting, turns, undecided }
     }
 
     pub fn add_peer(&mut self, peer: PeerId) {
@@ -107,6 +106,10 @@ impl Transfers {
 
     pub fn has_any(&self, peer: PeerId) -> bool {
         self.shares[peer].active > 0 || !self.shares[peer].waiting.is_empty()
+    }
+
+    pub fn senders(&self) -> impl Iterator<Item = PeerId> {
+        self.pool.iter().map(|(_, transfer)| transfer.peer)
     }
 
     pub fn receive(&mut self, index: u16) -> &mut Receive {
@@ -176,7 +179,7 @@ impl Transfers {
         let Transfer { peer, receive, status, timed_piece, source, .. } = transfer;
         let Some((from, into)) = source.zip(receive.buffer.bytes_mut()) else { return false };
         let (is_first, began) = (!self.has_any(*peer), shared.transport.ticks());
-        let mut choice = self.may_choose.then(|| self.shares[*peer].choice.get_or_insert_default());
+        let mut choice = shared.times_copies.then(|| self.shares[*peer].choice.get_or_insert_default());
         if let Some(choice) = &mut choice
             && choice.choose(status.size) == Way::Stream
         {
@@ -190,7 +193,12 @@ impl Transfers {
             return false;
         }
         if let Some(choice) = choice {
-            choice.learn(Way::Fetch, status.size, into.len(), shared.transport.ticks().saturating_sub(began));
+            choice.learn(
+                Way::Direct,
+                status.size,
+                into.len(),
+                shared.transport.ticks().saturating_sub(began),
+            );
         }
         shared.stats.single_copy_bytes += into.len() as u64;
         true
@@ -250,8 +258,11 @@ impl Transfers {
             MAX_GRANT
         });
         let place = receive.buffer.address().filter(|_| *is_pushed);
-        let remote =
-            place.map(|it| Remote { address: it as u64, key: 0 }).or(region.as_ref().map(|it| it.start));
+        let start = region.as_ref().map(|it| it.start);
+        if let Some(Remote { keys, .. }) = start.filter(|it| it.keys != Keys::first(it.keys.0[0])) {
+            outbox.reply(*peer, Frame::Keys { id: *id, keys });
+        }
+        let remote = place.map(|it| (it as u64, 0)).or(start.map(|it| (it.address, it.keys.0[0])));
         let is_last = *granted == receive.buffer.len();
         outbox.reply(*peer, Frame::Grant { id: *id, transfer: index, len: *granted as u32, is_last, remote });
     }

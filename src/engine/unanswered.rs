@@ -7,11 +7,11 @@ use std::collections::hash_map::Entry::Occupied;
 use rustc_hash::FxHashMap;
 
 use super::frame::BadFrame;
-use super::host::{Event, Request};
+use super::host::{Envelope, Event, Request};
 use super::outgoing::Piece;
 use super::shared::Shared;
 use crate::memory::SendBuffer;
-use crate::transport::{PeerId, Region, Remote, RemoteMemory};
+use crate::transport::{Keys, PeerId, Region, Remote, RemoteMemory};
 
 #[derive(Clone, Copy)]
 pub struct Grant {
@@ -30,18 +30,25 @@ pub enum Task {
 }
 
 struct Entry {
+    envelope: Envelope,
     request: Request,
     /// What has not been granted yet.
     rest: SendBuffer,
     step: Step,
 }
 
+/// A piece that is being written remotely.
+struct Writing {
+    region: Region,
+    piece: Piece,
+}
+
 enum Step {
     Unmatched,
-    /// A piece is on its way, from `region` if by a remote write. The grant of the next can overtake the news that
+    /// A piece is on its way, perhaps by a remote write. The grant of the next can overtake the news that
     /// it has arrived.
     Moving {
-        region: Option<Region>,
+        writing: Option<Writing>,
         is_last: bool,
         next: Option<Grant>,
     },
@@ -52,6 +59,8 @@ enum Step {
 pub struct Unanswered {
     sends: FxHashMap<(PeerId, u32), Entry>,
     cancels: FxHashMap<(PeerId, u32), Request>,
+    /// Those for a peer's next grant.
+    keys: FxHashMap<PeerId, Keys>,
 }
 
 impl Unanswered {
@@ -63,8 +72,16 @@ impl Unanswered {
         self.sends.contains_key(&(to, id))
     }
 
-    pub fn add(&mut self, to: PeerId, id: u32, request: Request, rest: SendBuffer) {
-        self.sends.insert((to, id), Entry { request, rest, step: Step::Unmatched });
+    pub fn peers(&self) -> impl Iterator<Item = PeerId> {
+        self.sends.keys().map(|&(peer, _)| peer)
+    }
+
+    pub fn sends(&self) -> impl Iterator<Item = (PeerId, Envelope, usize)> {
+        self.sends.iter().map(|(&(peer, _), send)| (peer, send.envelope, send.rest.len()))
+    }
+
+    pub fn add(&mut self, to: PeerId, envelope: Envelope, id: u32, request: Request, rest: SendBuffer) {
+        self.sends.insert((to, id), Entry { envelope, request, rest, step: Step::Unmatched });
     }
 
     /// The request and the bytes of a send that nothing has been granted for.
@@ -77,13 +94,19 @@ impl Unanswered {
         self.cancels.insert((to, id), request);
     }
 
+    pub fn take_keys(&mut self, to: PeerId, id: u32, keys: Keys) -> Result<(), BadFrame> {
+        self.keys.insert(to, keys);
+        self.contains(to, id).then_some(()).ok_or(BadFrame("keys for no message"))
+    }
+
     pub fn granted<T: RemoteMemory, H>(
         &mut self,
         shared: &mut Shared<T, H>,
         to: PeerId,
         id: u32,
-        grant: Grant,
+        mut grant: Grant,
     ) -> Result<Task, BadFrame> {
+        grant.remote.iter_mut().zip(self.keys.remove(&to)).for_each(|(remote, keys)| remote.keys = keys);
         let send = self.sends.get_mut(&(to, id)).ok_or(BadFrame("a grant for no message"))?;
         if grant.len == 0 || grant.len > send.rest.len() {
             return Err(BadFrame("a grant that does not fit its message"));
@@ -104,11 +127,11 @@ impl Unanswered {
         id: u32,
     ) -> Task {
         let Some(send) = self.sends.get_mut(&(to, id)) else { return Task::Nothing };
-        let Step::Moving { region, is_last, next } = std::mem::replace(&mut send.step, Step::BetweenPieces)
+        let Step::Moving { writing, is_last, next } = std::mem::replace(&mut send.step, Step::BetweenPieces)
         else {
             return Task::Nothing;
         };
-        let is_written = region.map(|region| shared.transport.unpin(region)).is_some();
+        let is_written = writing.map(|it| shared.transport.unpin(it.region)).is_some();
         if !is_last {
             return next.map_or(Task::Nothing, |grant| send.start_piece(shared, to, id, grant));
         }
@@ -119,6 +142,22 @@ impl Unanswered {
         }
         shared.events.push_back(Event::Sent { request, is_ok: true });
         Task::Nothing
+    }
+
+    /// A remote write has come to nothing.
+    pub fn piece_unwritten<T: RemoteMemory, H>(
+        &mut self,
+        shared: &mut Shared<T, H>,
+        to: PeerId,
+        id: u32,
+    ) -> Task {
+        let Some(Entry { step: Step::Moving { writing, .. }, .. }) = self.sends.get_mut(&(to, id)) else {
+            return Task::Nothing;
+        };
+        let Some(Writing { region, piece }) = writing.take() else { return Task::Nothing };
+        shared.transport.unpin(region);
+        shared.stats.streamed_bytes += piece.data.len() as u64;
+        Task::Stream(piece)
     }
 
     /// Ends a send of which the receiver wants nothing more.
@@ -158,11 +197,12 @@ impl Unanswered {
     /// The peer must have been released, or have no write under way.
     pub fn fail<T: RemoteMemory, H>(&mut self, shared: &mut Shared<T, H>, peer: PeerId) {
         for (_, Entry { request, step, .. }) in self.sends.extract_if(|&(to, _), _| to == peer) {
-            if let Step::Moving { region: Some(region), .. } = step {
-                shared.transport.unpin(region);
+            if let Step::Moving { writing: Some(writing), .. } = step {
+                shared.transport.unpin(writing.region);
             }
             shared.events.push_back(Event::Sent { request, is_ok: false });
         }
+        self.keys.remove(&peer);
         let cancels = self.cancels.extract_if(|&(to, _), _| to == peer);
         shared
             .events
@@ -186,8 +226,10 @@ impl Entry {
                 .pin(to, &data)
                 .inspect(|from| shared.transport.write_remote(to, from, remote, id, transfer))
         });
-        let task = if region.is_some() {
+        let mut writing = None;
+        let task = if let Some(region) = region {
             shared.stats.rdma_bytes += len as u64;
+            writing = Some(Writing { region, piece: Piece { id, transfer, data, request: self.request } });
             Task::Nothing
         } else if remote
             .zip(data.bytes())
@@ -198,7 +240,7 @@ impl Entry {
             shared.stats.streamed_bytes += len as u64;
             Task::Stream(Piece { id, transfer, data, request: self.request })
         };
-        self.step = Step::Moving { region, is_last, next: None };
+        self.step = Step::Moving { writing, is_last, next: None };
         task
     }
 }

@@ -1,10 +1,11 @@
 //! Calls back into the host.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::offset_of;
 use std::ptr::{null, null_mut, with_exposed_provenance_mut as pointer};
 
 use super::types::{FERRY_NO_PEER, c_text};
+use crate::diagnosis::Names;
 use crate::engine::{Block, Endpoint, Host, Identity, Request};
 use crate::transport::{Caller, PeerId};
 
@@ -29,7 +30,8 @@ const _: () = assert!(
 );
 
 /// None of these may call ferry. The first five may be called by ferry's own thread, at any time but during a
-/// pause: see `ferry_pause_background`. The others are called only from within a call of the host's.
+/// pause: see `ferry_pause_background`. The last three may be called by any thread, for as long as a context is attached.
+/// The others are called only from within a call of the host's.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct FerryHost {
@@ -53,6 +55,8 @@ pub struct FerryHost {
     pub guard: Option<unsafe extern "C" fn(window: u16, is_held: bool)>,
     /// Whether a posted receive should fail now that this process has.
     pub depends_on: unsafe extern "C" fn(request: *mut c_void, endpoint: *mut c_void) -> bool,
+    /// The peer that a posted receive names, or `FERRY_NO_PEER`.
+    pub source_of: unsafe extern "C" fn(request: *mut c_void) -> u32,
     /// Finds the endpoint of a rank in a group, and its peer if it has one. With a null group, `number` is the
     /// tag of a port, and the endpoint is a new one.
     pub identify: unsafe extern "C" fn(
@@ -63,6 +67,12 @@ pub struct FerryHost {
     ) -> FerryIdentity,
     /// An endpoint that had no peer has called, and has this one now.
     pub bind: unsafe extern "C" fn(endpoint: *mut c_void, peer: u32),
+    /// Writes the name of the program's communicator that a context belongs to, as a C string. False if there is none.
+    pub name_context: unsafe extern "C" fn(context: u16, name: *mut c_char, room: usize) -> bool,
+    /// Of a member of a context's communicator. Negative if it is none of this job's.
+    pub world_rank: unsafe extern "C" fn(context: u16, rank: i32) -> i32,
+    /// The kind of collective step that uses a tag, as a string that lasts; or null.
+    pub collective_step: unsafe extern "C" fn(tag: i32) -> *const c_char,
 }
 
 const WINDOWS: &str = "a host that opens windows has their callbacks";
@@ -103,6 +113,11 @@ impl Host for FerryHost {
         unsafe { (self.depends_on)(pointer(request.0), pointer(endpoint.0)) }
     }
 
+    fn source_of(&mut self, request: Request) -> Option<PeerId> {
+        // SAFETY: it is the host's own, and has not been withdrawn.
+        Some(unsafe { (self.source_of)(pointer(request.0)) }).filter(|&it| it != FERRY_NO_PEER).map(PeerId)
+    }
+
     fn identify(&mut self, caller: &Caller) -> Identity {
         let (group, number) = match caller {
             Caller::Rank { group, rank } => (Some(c_text(group)), *rank),
@@ -125,5 +140,27 @@ impl Host for FerryHost {
     fn bind(&mut self, endpoint: Endpoint, peer: PeerId) {
         // SAFETY: `identify` has just returned this endpoint.
         unsafe { (self.bind)(pointer(endpoint.0), peer.0) }
+    }
+}
+
+impl Names for FerryHost {
+    fn communicator(&self, context: u16) -> Option<String> {
+        let mut name = [0u8; 192];
+        // SAFETY: the buffer has this much room, and the host takes any context.
+        let is_known = unsafe { (self.name_context)(context, name.as_mut_ptr().cast(), name.len()) };
+        CStr::from_bytes_until_nul(&name).ok().filter(|_| is_known).map(|it| it.to_string_lossy().into())
+    }
+
+    fn world_rank(&self, context: u16, rank: i32) -> Option<u32> {
+        // SAFETY: the host takes any context and any rank.
+        unsafe { (self.world_rank)(context, rank) }.try_into().ok()
+    }
+
+    fn collective_step(&self, tag: i32) -> Option<&'static str> {
+        // SAFETY: the host takes any tag, and returns null or a C string that lasts.
+        unsafe {
+            let step = (self.collective_step)(tag);
+            (!step.is_null()).then(|| CStr::from_ptr(step).to_str().ok())?
+        }
     }
 }

@@ -130,8 +130,8 @@ pub unsafe extern "C" fn ferry_init(options: &FerryOptions, flags: &mut FerryFla
 
 /// Whether `ferry_announce` needs rank 0's card, which a large job should not look up for nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn ferry_has_notices() -> bool {
-    RUNTIME.with(|it| it.notices().speaks_for_node()) == Some(true)
+pub extern "C" fn ferry_needs_first_card() -> bool {
+    RUNTIME.with(Runtime::needs_first_card) == Some(true)
 }
 
 /// Prints the notices of start-up, unless another rank does, and starts the background thread. The host must be able

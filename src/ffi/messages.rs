@@ -244,10 +244,15 @@ pub extern "C" fn ferry_probe(
     status: &mut MaybeUninit<FerryStatus>,
 ) -> FerryFound {
     let probed = RUNTIME.with(|it| {
-        let Some(handle) = handle else { return it.engine().probe(pattern.into()) };
-        let status;
-        (*handle, status) = it.engine().probe_and_take(pattern.into())?;
-        Some(status)
+        let status = match handle {
+            None => it.engine().probe(pattern.into()),
+            Some(handle) => it.engine().probe_and_take(pattern.into()).map(|(taken, status)| {
+                *handle = taken;
+                status
+            }),
+        };
+        it.note_probe(status.is_none().then(|| pattern.into()));
+        status
     });
     found(probed, status)
 }

@@ -2,18 +2,20 @@
 
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use once_cell::sync::Lazy;
 
 use super::state::{self, RUNTIME, lock};
 use super::types::{c_text, text};
-use crate::config::{Alias, Config, Dialect, SPECS, Spec, Value};
+use crate::config::{Alias, Config, Dialect, Kind, SPECS, Spec, Value};
 use crate::runtime::{counters, guarded};
 use crate::stats::VARIABLES;
 
 /// Read when MPI_T starts, and used up by `ferry_init`.
 static CONFIG: Mutex<Option<Config>> = Mutex::new(None);
+static PREFIX: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 struct Control {
     row: usize,
@@ -78,12 +80,26 @@ pub struct FerryCounter {
     pub is_level: bool,
 }
 
+fn load_config() -> Config {
+    Config::load(lock(&PREFIX).as_deref())
+}
+
 pub(super) fn take_config() -> Config {
-    lock(&CONFIG).take().unwrap_or_else(Config::from_environment)
+    lock(&CONFIG).take().unwrap_or_else(load_config)
 }
 
 fn with_config<R>(work: impl FnOnce(&mut Config) -> Option<R>) -> Option<R> {
-    guarded(|| work(lock(&CONFIG).get_or_insert_with(Config::from_environment))).ok()?
+    guarded(|| work(lock(&CONFIG).get_or_insert_with(load_config))).ok()?
+}
+
+/// Says where ferry is installed, and so where the site's defaults are. Call it before any setting is read.
+///
+/// # Safety
+/// `prefix` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferry_set_prefix(prefix: *const c_char) {
+    // SAFETY: the caller's promise.
+    *lock(&PREFIX) = unsafe { text(prefix) }.map(PathBuf::from);
 }
 
 /// Describes one control variable. False past the last.
@@ -123,7 +139,8 @@ pub unsafe extern "C" fn ferry_overwrite_setting(row: usize, value: *const c_cha
     // SAFETY: the caller's promise.
     let value = unsafe { text(value) };
     with_config(|config| {
-        config.entries.get_mut(row).zip(value).map(|(entry, value)| entry.overwrite(&value))
+        config.entries.get_mut(row)?.overwrite(&value?);
+        matches!(SPECS[row].kind, Kind::File).then(|| config.read_file(lock(&PREFIX).as_deref()))
     });
 }
 

@@ -12,10 +12,16 @@ use crate::engine::window::{Completion, LockKind, Operation, Place, Progress, Ro
 use crate::engine::{Receive, Request};
 use crate::memory::{Exposed, SendBuffer, Span};
 use crate::runtime::counters;
-use crate::transport::{Network, PeerId, RemoteMemory};
+use crate::transport::{Keys, Network, PeerId, RemoteMemory};
 
-/// Stands where a key would, for a window that no device has opened.
-pub const FERRY_NO_KEY: i64 = -1;
+/// What opens a window on each of its owner's ports.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct FerryKeys {
+    /// Whether any device has opened it.
+    pub are_valid: bool,
+    pub keys: [u32; 4],
+}
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -48,7 +54,7 @@ pub struct FerryOperation {
     pub action: FerryAction,
     pub route: FerryRoute,
     pub memory: FerryBuffer,
-    pub key: i64,
+    pub keys: FerryKeys,
     /// What `reduce` is given, and the size of an element.
     pub recipe: u64,
     pub element: usize,
@@ -96,6 +102,17 @@ pub enum FerryGoal {
     Exposure,
 }
 
+impl FerryGoal {
+    fn with(self, ticket: u64) -> Completion {
+        match self {
+            Self::Local => Completion::Local(ticket),
+            Self::Remote => Completion::Remote(ticket),
+            Self::Access => Completion::Access,
+            Self::Exposure => Completion::Exposure,
+        }
+    }
+}
+
 #[inline(always)]
 fn with<R>(work: impl FnOnce(&mut Windows, &mut Tools<'_, Network, FerryHost>) -> R) -> Option<R> {
     start(|it| {
@@ -108,7 +125,7 @@ fn some(peer: u32) -> Option<PeerId> {
     (peer != FERRY_NO_PEER).then_some(PeerId(peer))
 }
 
-/// Returns the key with which other nodes' devices may use it, if that is wanted and can be had.
+/// Returns the keys with which other nodes' devices may use it, if that is wanted and can be had.
 ///
 /// # Safety
 /// `memory` must keep the promise of a window until it is closed. For a dynamic window it is not used.
@@ -118,17 +135,18 @@ pub unsafe extern "C" fn ferry_window_open(
     memory: FerryBuffer,
     is_dynamic: bool,
     wants_key: bool,
-) -> i64 {
+) -> FerryKeys {
     // SAFETY: the caller's promise.
     let span = unsafe { Span::new(memory.start.cast(), memory.len) };
-    let key = with(|windows, tools| {
+    let keys = with(|windows, tools| {
         windows.open(
             window,
             if is_dynamic { Exposed::Dynamic(Default::default()) } else { Exposed::Fixed(span) },
         );
         (wants_key && !is_dynamic).then(|| tools.shared.transport.open_window(window, span))?
     });
-    key.flatten().map_or(FERRY_NO_KEY, i64::from)
+    let keys = keys.flatten();
+    FerryKeys { are_valid: keys.is_some(), keys: keys.unwrap_or(Keys::NONE).0 }
 }
 
 /// Nothing may be left of it, here or in any member.
@@ -186,9 +204,10 @@ pub unsafe extern "C" fn ferry_window_operate(
             FerryRoute::Frames => Route::Frames,
             // SAFETY: the caller's promise.
             FerryRoute::Mapped => Route::Mapped(unsafe { Span::new(it.memory.start.cast(), it.memory.len) }),
-            FerryRoute::Direct => {
-                Route::Direct { base: it.memory.start.addr() as u64, key: it.key.try_into().ok() }
-            }
+            FerryRoute::Direct => Route::Direct {
+                base: it.memory.start.addr() as u64,
+                keys: if it.keys.are_valid { Keys(it.keys.keys) } else { Keys::NONE },
+            },
         },
         recipe: it.recipe,
         element: it.element,
@@ -291,13 +310,13 @@ pub extern "C" fn ferry_window_complete(window: u16, peer: u32) {
 /// While it is pending, `WindowNews` follows.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_window_check(window: u16, peer: u32, goal: FerryGoal, ticket: u64) -> FerryOutcome {
-    let wanted = match goal {
-        FerryGoal::Local => Completion::Local(ticket),
-        FerryGoal::Remote => Completion::Remote(ticket),
-        FerryGoal::Access => Completion::Access,
-        FerryGoal::Exposure => Completion::Exposure,
-    };
-    translate(with(|windows, tools| windows.check(tools, window, some(peer), wanted)))
+    translate(with(|windows, tools| windows.check(tools, window, some(peer), goal.with(ticket))))
+}
+
+/// The same, for a host that will wait while it is pending. It may poll for a moment first.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_window_await(window: u16, peer: u32, goal: FerryGoal, ticket: u64) -> FerryOutcome {
+    translate(start(|it| it.await_window(window, some(peer), goal.with(ticket))))
 }
 
 /// A target that was lost in an access epoch fails its waits for every target, until this is called.

@@ -17,3 +17,7 @@ pub use mapping::{Mapping, SharedWords, huge_page_size, locked_memory_limit, pag
 pub use pool::{BufferPool, Slot};
 pub use registry::{Access, Refusal};
 pub use watch::Watch;
+
+/// The room that a queue or table has from the start, where timing decides when it is first needed. Connections that
+/// come and go then leave no growth.
+pub const USUAL_ENTRIES: usize = 64;

@@ -72,6 +72,11 @@ impl<const SIZE: usize> BufferPool<SIZE> {
         first + slots.start * SIZE..first + slots.end * SIZE
     }
 
+    /// The addresses of those that go through the free list.
+    pub fn shared_span(&self) -> Range<usize> {
+        self.span(self.count - self.shared..self.count)
+    }
+
     #[inline]
     pub fn address(&self, slot: Slot) -> usize {
         self.mapping.pointer(&self.range(slot)).expose_provenance()

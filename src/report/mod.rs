@@ -7,10 +7,12 @@ use std::hash::BuildHasher;
 use std::io::Write;
 
 use once_cell::sync::OnceCell;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use claim::Claim;
 use losses::Losses;
+
+const MAX_RECORD: usize = 3;
 
 static SPEAKER: OnceCell<String> = OnceCell::new();
 
@@ -28,9 +30,10 @@ pub fn start_logging(filter: &str, rank: u32) {
     let _ = builder.try_init();
 }
 
-/// Prints what the user asked for by name, whatever the filter.
+/// Prints what the user asked for by name, whatever the filter, in one write.
 pub fn print(label: &str, text: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(line(label, text).as_bytes());
+    let lines = String::from_iter(text.to_string().lines().map(|text| line(label, text)));
+    let _ = std::io::stderr().write_all(lines.as_bytes());
 }
 
 fn line(label: &str, text: impl std::fmt::Display) -> String {
@@ -46,7 +49,12 @@ pub struct Notices {
     speaks_early: bool,
     topics: Vec<&'static str>,
     claims: Vec<Claim>,
+    /// How often each subject has changed, and the claim to its last change.
+    changes: FxHashMap<String, (u32, Option<Claim>)>,
     losses: Losses,
+    /// What this rank has had to say, whoever has said it: the first few.
+    record: Vec<String>,
+    has_lost_peers: bool,
 }
 
 impl Notices {
@@ -54,8 +62,28 @@ impl Notices {
         Self { job: job.into(), ..Self::default() }
     }
 
-    pub fn add_early(&mut self, text: String) {
+    /// For a setting that was mistyped, which is no fall-back.
+    pub fn add_misspelling(&mut self, text: String) {
         self.early.push(text);
+    }
+
+    pub fn add_early(&mut self, text: String) {
+        self.keep(&text);
+        self.early.push(text);
+    }
+
+    fn keep(&mut self, text: &str) {
+        if self.record.len() < MAX_RECORD && !self.record.iter().any(|it| it == text) {
+            self.record.push(text.into());
+        }
+    }
+
+    pub fn record(&self) -> &[String] {
+        &self.record
+    }
+
+    pub fn has_lost_peers(&self) -> bool {
+        self.has_lost_peers
     }
 
     /// Ends start-up, and returns a digest of its notices for the card: 0 if there are none.
@@ -84,8 +112,23 @@ impl Notices {
 
     /// Warns once for this topic on this node.
     pub fn once(&mut self, topic: &'static str, text: impl FnOnce() -> String) {
-        if self.cover(topic) && self.claim(topic) {
-            log::warn!("{}", text());
+        if self.cover(topic) {
+            let text = text();
+            self.keep(&text);
+            if self.claim(topic) {
+                log::warn!("{text}");
+            }
+        }
+    }
+
+    /// Warns of a change in something that this node's ranks share, unless another of them has.
+    pub fn change(&mut self, subject: &str, text: String) {
+        self.keep(&text);
+        let (count, claim) = self.changes.entry(subject.into()).or_default();
+        *count += 1;
+        if let Some(taken) = Claim::take(&self.job, (subject, *count)) {
+            *claim = Some(taken);
+            log::warn!("{text}");
         }
     }
 
@@ -97,6 +140,7 @@ impl Notices {
     }
 
     pub fn peer_lost(&mut self, peer: &str, cause: &str) {
+        self.has_lost_peers = true;
         self.losses.report(&self.job, peer, cause);
     }
 

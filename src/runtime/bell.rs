@@ -1,7 +1,7 @@
-//! A bell that a thread can wait for together with the network.
+//! A bell that a thread can wait for together with another descriptor.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,6 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::handover::Bell;
 use crate::process::descriptor::Private;
-use crate::transport::tcp::poller::Poller;
 
 #[derive(Clone)]
 pub struct EventBell(Arc<Private<EventFd>>);
@@ -22,11 +21,10 @@ impl EventBell {
     }
 
     /// Says whether it is ringing. A signal also ends the wait.
-    pub fn wait(&self, network: Option<&Poller>, timeout: Option<Duration>) -> bool {
+    pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
         let bell = self.0.as_fd();
-        let mut watched =
-            [bell, network.map_or(bell, Poller::as_fd)].map(|it| PollFd::new(it, PollFlags::POLLIN));
-        let _ = ppoll(&mut watched[..1 + usize::from(network.is_some())], timeout.map(Into::into), None);
+        let mut watched = [bell, other.unwrap_or(bell)].map(|it| PollFd::new(it, PollFlags::POLLIN));
+        let _ = ppoll(&mut watched[..1 + usize::from(other.is_some())], timeout.map(Into::into), None);
         watched[0].any() == Some(true)
     }
 }

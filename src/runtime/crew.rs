@@ -13,6 +13,7 @@ pub struct Crew {
     pub sleepers_bell: EventBell,
     pub wants_thread: bool,
     pub wants_merging: bool,
+    pub wants_desk: bool,
     /// How many reasons the host has to keep the thread out.
     pub pauses: usize,
 }
@@ -20,8 +21,17 @@ pub struct Crew {
 impl Crew {
     pub fn new(settings: &Settings) -> io::Result<Self> {
         let (thread_bell, sleepers_bell) = (EventBell::new()?, EventBell::new()?);
-        let (wants_thread, wants_merging) = (settings.background, settings.merge);
-        Ok(Self { thread: None, thread_bell, sleepers_bell, wants_thread, wants_merging, pauses: 0 })
+        let (wants_thread, wants_merging, wants_desk) =
+            (settings.background, settings.merge, settings.inspection);
+        Ok(Self {
+            thread: None,
+            thread_bell,
+            sleepers_bell,
+            wants_thread,
+            wants_merging,
+            wants_desk,
+            pauses: 0,
+        })
     }
 
     pub fn handover(&self) -> Handover<EventBell> {

@@ -19,6 +19,7 @@ const PATIENCE: u32 = 256;
 const MAX_SPIN: u32 = 64;
 /// One wait in this many spins for long, to find out whether that pays again.
 const TRIAL_INTERVAL: u32 = 16;
+const CALM_SPELL: u8 = 64;
 /// Yields between looks at whether any led anywhere. On a crowded core most do not.
 const SAMPLE: u32 = 2;
 const CROWDED_SAMPLE: u32 = 2048;
@@ -39,6 +40,8 @@ pub struct Idle {
     rests: u32,
     spin: u32,
     waits: u32,
+    /// In a row, with no rest.
+    short_waits: u8,
     crowd: Crowd,
     share: Share,
 }
@@ -48,9 +51,10 @@ impl Idle {
         Self { is_enabled, ..Self::default() }
     }
 
+    /// Only yields show that a crowd has gone, so a long run of waits that needed none counts too.
     #[inline]
     pub fn is_crowded(&self) -> bool {
-        self.crowd.is_present
+        self.crowd.is_present && self.short_waits < CALM_SPELL
     }
 
     /// Something has happened.
@@ -59,8 +63,9 @@ impl Idle {
         if self.rests > 0 {
             self.waits = self.waits.wrapping_add(1);
             self.spin = if self.waits.is_multiple_of(TRIAL_INTERVAL) { MAX_SPIN / 2 } else { self.spin / 4 };
-            self.share.last_look = None;
+            (self.share.last_look, self.short_waits) = (None, 0);
         } else {
+            self.short_waits = self.short_waits.saturating_add(1);
             self.spin = self.spin.max(self.idle_polls.saturating_mul(2)).min(MAX_SPIN);
         }
         (self.idle_polls, self.rests) = (0, 0);

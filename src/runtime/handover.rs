@@ -126,6 +126,10 @@ impl<B: Bell> Handover<B> {
         self.note_watchers();
     }
 
+    pub fn is_rank_resting(&self) -> bool {
+        self.sleepers + self.yielders > 0
+    }
+
     /// A rank that has lost its core is not away.
     pub fn count_yielder(&mut self, is_yielding: bool) {
         self.yielders = if is_yielding { self.yielders + 1 } else { self.yielders - 1 };

@@ -5,10 +5,13 @@ mod bell;
 pub mod counters;
 mod crew;
 mod crowding;
+pub mod desk;
 pub mod handover;
+mod inspection;
 mod lock;
 mod rank;
 mod sharing;
+pub mod vigil;
 mod waiting;
 
 pub use lock::{Halt, Lock, State, guarded};

@@ -7,11 +7,15 @@ use std::time::Duration;
 use super::bell::EventBell;
 use super::counters;
 use super::crew::Crew;
+use super::desk::Desk;
 use super::handover::Handover;
 use super::lock::{Halt, Lock};
+use super::vigil::{Stance, Vigil};
 use super::waiting::{Round, Wait, Waiting};
 use crate::card::Card;
 use crate::config::{Config, Dialect, Settings, named};
+use crate::diagnosis::{Names, WaitingTimes};
+use crate::engine::window::{Completion, Progress};
 use crate::engine::{Endpoint, Engine, Envelope, Host, Miss, Status};
 use crate::launcher::{self, World};
 use crate::process::descriptor::sparing_standard_streams;
@@ -47,8 +51,14 @@ pub struct Runtime<H: 'static> {
     budget_minded_at: Duration,
     packet: Box<[u8]>,
     group: String,
-    rank: u32,
-    prints_stats: bool,
+    pub(super) world: World,
+    pub(super) vigil: Vigil,
+    pub(super) desk: Option<Desk>,
+    pub(super) stall_limit: Option<Duration>,
+    pub(super) started_at: Duration,
+    /// Only with `STATS` on.
+    pub(super) waiting_times: Option<WaitingTimes>,
+    pub(super) first_card: Option<Card>,
 }
 
 impl<H: Host> Halt for Runtime<H> {
@@ -57,7 +67,7 @@ impl<H: Host> Halt for Runtime<H> {
     }
 }
 
-impl<H: Host + Send> Runtime<H> {
+impl<H: Host + Names + Send> Runtime<H> {
     /// Returns this process's card, and the settings in force. A failure leaves nothing behind.
     pub fn start(
         home: &'static Lock<Self>,
@@ -73,17 +83,20 @@ impl<H: Host + Send> Runtime<H> {
             launcher::warning(world, |name| std::env::var(name).ok()).inspect(|text| log::warn!("{text}"));
         }
         let mut notices = Notices::new(&group);
-        config.warnings.into_iter().for_each(|warning| notices.add_early(warning));
+        config.all_warnings().for_each(|warning| notices.add_misspelling(warning.clone()));
         let opened = sparing_standard_streams(|| {
             Network::open(&settings, &wishes, &Placement::here(local_rank), node_ranks, notices)
         });
         // MPICH cuts a long error short, so the log gets it whole.
-        let network = opened.inspect_err(|error| {
+        let mut network = opened.inspect_err(|error| {
             if is_mpich {
                 log::error!("{error}")
             }
         })?;
-        log::info!("{}", network.describe());
+        log::info!("{} version={}", network.describe(), crate::VERSION);
+        if settings.stats && world.rank == 0 {
+            network.expect_digests(world.size.saturating_sub(1) as usize);
+        }
         let card = network.card().clone();
         let crew = Crew::new(&settings).map_err(|error| format!("cannot create an eventfd: {error}"))?;
         let is_installed = home.install(Self {
@@ -96,8 +109,14 @@ impl<H: Host + Send> Runtime<H> {
             budget_minded_at: Duration::ZERO,
             packet: Box::default(),
             group,
-            rank: world.rank,
-            prints_stats: settings.stats,
+            world,
+            vigil: Vigil::new(clock::coarse()),
+            desk: None,
+            stall_limit: (settings.stall_report > 0)
+                .then(|| Duration::from_secs(settings.stall_report.into())),
+            started_at: clock::coarse(),
+            waiting_times: settings.stats.then(WaitingTimes::default),
+            first_card: None,
         });
         if is_installed {
             Ok((card, settings))
@@ -109,10 +128,12 @@ impl<H: Host + Send> Runtime<H> {
     /// For a runtime that has been taken out of its lock. It frees everything in reverse order of creation.
     pub fn stop(mut self) {
         self.crew.join();
+        self.desk.take().into_iter().for_each(Desk::close);
         self.publish_counters();
-        if self.prints_stats {
+        if self.waiting_times.is_some() {
             report::print("stats", self.stats());
         }
+        self.sum_up();
     }
 
     #[inline(always)]
@@ -124,11 +145,18 @@ impl<H: Host + Send> Runtime<H> {
         self.engine.transport().notices()
     }
 
+    /// Whether [`Self::announce`] needs the card of rank 0.
+    pub fn needs_first_card(&mut self) -> bool {
+        self.world.rank != 0 && (self.notices().speaks_for_node() || self.waiting_times.is_some())
+    }
+
     /// Prints the notices of start-up, unless another rank does. The host is ready for callers from here on.
     pub fn announce(&mut self, first_card: Option<Card>) {
-        let is_first = self.rank == 0;
-        self.notices().announce(is_first, first_card.map(|card| card.notices));
+        let is_first = self.world.rank == 0;
+        self.notices().announce(is_first, first_card.as_ref().map(|card| card.notices));
+        self.first_card = first_card;
         self.start_background();
+        self.open_desk();
     }
 
     /// Starts to connect, as this rank or to the port with this tag. Only a callee of this job has a `rank`.
@@ -141,7 +169,7 @@ impl<H: Host + Send> Runtime<H> {
         is_neighbour: bool,
     ) -> PeerId {
         card.local_socket.take_if(|_| !is_neighbour);
-        let as_rank = || Caller::Rank { group: self.group.clone(), rank: self.rank };
+        let as_rank = || Caller::Rank { group: self.group.clone(), rank: self.world.rank };
         let caller = port_tag.map_or_else(as_rank, |tag| Caller::Port { tag });
         let peer = self.engine.connect(endpoint, rank, card, caller);
         self.note_call();
@@ -157,6 +185,13 @@ impl<H: Host + Send> Runtime<H> {
             self.mind_budget(false);
         }
         let round = if self.engine.has_event() { Round::HasEvent } else { Round::Empty };
+        if round == Round::HasEvent || wait == Wait::Busy {
+            self.vigil.end_wait(self.engine.polls());
+        }
+        if self.engine.transport().clock_ticks() != self.vigil.ticks_seen {
+            self.packet = Box::default();
+            self.keep_vigil(if wait == Wait::MaySleep { Stance::Blocked } else { Stance::Polling });
+        }
         if self.handover.is_watched() {
             self.take_over(self.engine.was_busy() || wait == Wait::Busy);
         }
@@ -171,7 +206,36 @@ impl<H: Host + Send> Runtime<H> {
         if outcome == Err(Miss::Late) {
             self.waiting.sender_was_late(looks);
         }
+        self.vigil.end_wait(self.engine.polls());
         outcome.ok()
+    }
+
+    /// The fast path of a wait on a window: it runs rounds by itself, until one has an event for the host. If it is
+    /// pending, news of the windows follows.
+    pub fn await_window(&mut self, window: u16, peer: Option<PeerId>, wanted: Completion) -> Progress {
+        let check_quietly = |it: &mut Self| {
+            let (windows, mut tools) = it.engine.windows();
+            windows.check_quietly(&mut tools, window, peer, wanted)
+        };
+        let progress = check_quietly(self);
+        if progress.is_ready() {
+            return progress;
+        }
+        let rounds = self.waiting.looks_at_sender().filter(|_| !self.handover.is_watched()).unwrap_or(0);
+        for _ in 0..rounds {
+            if self.poll(Wait::MustReturn) == Round::HasEvent {
+                self.engine.announce_windows();
+                return Progress::Pending;
+            } else if self.engine.was_busy()
+                && let progress @ Progress::Ready(_) = check_quietly(self)
+            {
+                self.vigil.end_wait(self.engine.polls());
+                return progress;
+            }
+        }
+        self.waiting.sender_was_late(rounds);
+        let (windows, mut tools) = self.engine.windows();
+        windows.check(&mut tools, window, peer, wanted)
     }
 
     /// Carries the round on. False when it is over.
@@ -184,7 +248,7 @@ impl<H: Host + Send> Runtime<H> {
         has_event
     }
 
-    /// Keeps a packet's bytes until the next.
+    /// Keeps a packet's bytes until the next, or a later poll.
     pub fn keep_packet(&mut self, bytes: Box<[u8]>) -> &[u8] {
         self.packet = bytes;
         &self.packet
@@ -214,7 +278,7 @@ impl<H: Host + Send> Runtime<H> {
         counters::publish(&self.stats());
     }
 
-    fn stats(&self) -> Stats {
+    pub(super) fn stats(&self) -> Stats {
         let stats = self.engine.stats();
         let window_operations = stats.window_operations + counters::MAPPED_OPERATIONS.load(Relaxed);
         Stats { sleeps: self.sleeps, window_operations, ..stats }

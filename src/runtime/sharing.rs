@@ -1,5 +1,6 @@
 //! Shares a runtime between the rank and its background thread, and lets either sleep with no lock held.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use super::crowding::OWN_WAKES;
 use super::handover::{Bell, Duty};
 use super::lock::Lock;
 use super::rank::{BUDGET_INTERVAL, Runtime};
+use super::vigil::Stance;
+use crate::diagnosis::Names;
 use crate::engine::{Host, Shift};
 use crate::process::thread;
 use crate::transport::Repose;
@@ -22,7 +25,7 @@ const LIGHT_SLEEP: Duration = Duration::from_millis(4);
 const LONGEST_WATCH: Duration = Duration::from_millis(500);
 
 /// The rank's side.
-impl<H: Host + Send> Runtime<H> {
+impl<H: Host + Names + Send> Runtime<H> {
     /// The rank has polled while others watched.
     #[cold]
     pub(super) fn take_over(&mut self, has_news: bool) {
@@ -69,11 +72,15 @@ impl<H: Host + Send> Runtime<H> {
                 home.with(|it| {
                     it.handover.count_yielder(false);
                     it.waiting.count_yield();
+                    it.keep_vigil(Stance::Rested);
                 });
             }
             Rest::Sleep(bell, network, timeout) => {
-                outside(&|| _ = bell.wait(Some(&network), Some(timeout)));
-                home.with(|it| it.handover.end_sleep(it.engine.polls()));
+                outside(&|| _ = bell.wait(Some(network.as_fd()), Some(timeout)));
+                home.with(|it| {
+                    it.handover.end_sleep(it.engine.polls());
+                    it.keep_vigil(Stance::Rested);
+                });
             }
         }
     }
@@ -118,7 +125,7 @@ enum Rest {
 }
 
 /// The thread's side.
-impl<H: Host + Send> Runtime<H> {
+impl<H: Host + Names + Send> Runtime<H> {
     pub(super) fn start_background(&mut self) {
         if !std::mem::take(&mut self.crew.wants_thread) {
             return;
@@ -127,7 +134,7 @@ impl<H: Host + Send> Runtime<H> {
         let network = self.engine.transport().poller().clone();
         let visit = move || home.visit(Self::visit).map_or(Visit::Stopped, |it| it.unwrap_or(Visit::Busy));
         let wait = move |watches: bool, timeout| {
-            let has_rung = bell.wait(watches.then_some(&network), timeout);
+            let has_rung = bell.wait(watches.then(|| network.as_fd()), timeout);
             OWN_WAKES.fetch_add(1, Ordering::Relaxed);
             has_rung.then(|| bell.silence()).is_some()
         };

@@ -76,7 +76,7 @@ impl Waiting {
         Look::Thorough
     }
 
-    /// Counts a blocking receive. `None` if it should take a whole round.
+    /// Counts a blocking receive, or a wait on a window. `None` if it should take a whole round.
     #[inline]
     pub fn looks_at_sender(&mut self) -> Option<u32> {
         self.blocking_receives = (self.blocking_receives + 1) % ROUND_INTERVAL;

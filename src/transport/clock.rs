@@ -17,13 +17,20 @@ pub fn coarse() -> Duration {
 
 /// Tells when the coarse clock has moved.
 #[derive(Default)]
-pub struct Clock(Option<TimeSpec>);
+pub struct Clock {
+    last: Option<TimeSpec>,
+    /// How often it has moved, wrapping.
+    pub ticks: u32,
+}
 
 impl Clock {
     #[inline]
     pub fn tick(&mut self) -> Option<Duration> {
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).ok()?;
-        (self.0 != Some(now)).then(|| Duration::from(*self.0.insert(now)))
+        (self.last != Some(now)).then(|| {
+            self.ticks = self.ticks.wrapping_add(1);
+            Duration::from(*self.last.insert(now))
+        })
     }
 }
 

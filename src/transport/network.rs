@@ -1,7 +1,7 @@
 //! The real transport. It only routes: each call to the part that carries its peer, and each piece of news likewise.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::time::Duration;
@@ -9,38 +9,55 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::clock::{self, Clock};
-use super::connector::{Admitted, Connector, Means, Opened};
+use super::connector::Connector;
 use super::link::{Links, Write};
-use super::node::{Neighbours, Outcome};
+use super::node::Neighbours;
 use super::tcp::address::{self, ListenError, Plan, Wishes};
 use super::tcp::health::{Health, kernel_retries};
 use super::tcp::interfaces::interfaces;
 use super::tcp::listener::Listener;
 use super::tcp::poller::{Poller, Readiness, Source};
 use super::tcp::routes::{Routes, routing_table};
-use super::tcp::sentinels::{Fall, Sentinels};
+use super::tcp::socket::describe_loss;
 use super::tcp::streams::Streams;
+use super::tcp::tunnels::Tunnels;
 use super::traits::*;
 use super::verbs::placement::Placement;
-use super::verbs::{self, Rail, ReliableWire, Unavailable};
+use super::verbs::{self, Rails, Unavailable};
+use super::wires::Wires;
 use crate::card::{Card, Secret};
 use crate::config::{Settings, TransportChoice, named};
-use crate::memory::{ReceiveBuffer, SendBuffer, Span};
+use crate::memory::{ReceiveBuffer, SendBuffer, Span, USUAL_ENTRIES};
 use crate::per_peer::PerPeer;
 use crate::report::Notices;
 use crate::stats::Stats;
 
 const HEALTH_INTERVAL: Duration = Duration::from_millis(500);
+/// The 3 MiB that may always be on their way fill 100 Gbit/s over a round trip of 250 µs.
+const TCP_CHECKPOINT_INTERVAL: u32 = 1 << 20;
 
 /// What carries a peer's messages.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Carrier {
+pub(super) enum Carrier {
     /// Its connection is not open.
     #[default]
     None,
     Tcp,
     Link,
     Mailbox,
+}
+
+/// How a peer's messages travel now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeerPath {
+    Connecting,
+    SharedMemory,
+    Tcp,
+    QueuePairs,
+    Datagrams,
+    /// No port reaches it.
+    Down,
 }
 
 /// What only a thorough poll would find.
@@ -56,29 +73,29 @@ pub enum SocketTraffic {
 }
 
 pub struct Network {
-    carriers: PerPeer<Carrier>,
-    /// Or why there is none.
-    rail: Result<Box<Rail>, String>,
+    pub(super) carriers: PerPeer<Carrier>,
+    /// Or why there are none.
+    pub(super) links: Result<Box<Links<Wires>>, String>,
+    pub(super) requires_verbs: bool,
     /// Unless this rank shares no memory.
-    neighbours: Option<Box<Neighbours>>,
+    pub(super) neighbours: Option<Box<Neighbours>>,
     /// What was last read from.
     inbox: Carrier,
-    streams: Streams,
-    sentinels: Sentinels,
-    connector: Connector,
+    pub(super) streams: Streams,
+    pub(super) connector: Connector,
     poller: Poller,
     readiness: Readiness,
-    signals: Signals,
+    pub(super) signals: Signals,
     clock: Clock,
     next_health_check: Duration,
     tcp_eager_limit: usize,
     verbs_eager_limit: usize,
     shm_eager_limit: usize,
     /// Neighbours that are being called over the network, and why.
-    strays: FxHashMap<PeerId, io::Error>,
+    pub(super) strays: FxHashMap<PeerId, io::Error>,
     /// Only the counters of connections are set.
-    stats: Stats,
-    notices: Notices,
+    pub(super) stats: Stats,
+    pub(super) notices: Notices,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -96,16 +113,16 @@ fn failed(action: &'static str) -> impl FnOnce(io::Error) -> OpenError {
 }
 
 /// Fails only if verbs is required. The inner error is why TCP is used instead.
-fn open_rail(
+fn open_rails(
     settings: &Settings,
     placement: &Placement,
     notices: &mut Notices,
-) -> Result<Result<Box<Rail>, String>, Unavailable> {
+) -> Result<Result<Rails, String>, Unavailable> {
     if settings.transport == TransportChoice::Tcp {
         return Ok(Err(format!("{} is tcp", named("TRANSPORT"))));
     }
     match verbs::open(settings, placement, notices) {
-        Ok(rail) => Ok(Ok(Box::new(rail))),
+        Ok(rails) => Ok(Ok(rails)),
         Err(why) if settings.transport == TransportChoice::Verbs => Err(why),
         Err(why) => {
             if !matches!(why, Unavailable::NoDevice) || settings.devices.names_devices() {
@@ -117,27 +134,14 @@ fn open_rail(
 }
 
 #[inline(always)]
-fn links(rail: &mut Result<Box<Rail>, String>) -> &mut Links<ReliableWire> {
-    let Ok(rail) = rail else { unreachable!("a link needs a rail") };
-    rail.links_mut()
+pub(super) fn links(links: &mut Result<Box<Links<Wires>>, String>) -> &mut Links<Wires> {
+    let Ok(links) = links else { unreachable!("a link needs a port") };
+    links
 }
 
 #[inline(always)]
-fn neighbours(neighbours: &mut Option<Box<Neighbours>>) -> &mut Neighbours {
+pub(super) fn neighbours(neighbours: &mut Option<Box<Neighbours>>) -> &mut Neighbours {
     neighbours.as_mut().expect("a mailbox needs shared memory")
-}
-
-fn heed_sentinel(rail: &mut Result<Box<Rail>, String>, peer: PeerId, fall: Fall, signals: &mut Signals) {
-    let Ok(rail) = rail else { unreachable!("a sentinel needs a rail") };
-    match fall {
-        Fall::Peer(cause) => rail.links_mut().hang_up(peer, cause, signals),
-        Fall::Socket(error) => {
-            log::info!(
-                "the socket beside a verbs connection failed ({error}): watching that peer over verbs"
-            );
-            rail.watch(peer);
-        }
-    }
 }
 
 impl Network {
@@ -149,16 +153,18 @@ impl Network {
         mut notices: Notices,
     ) -> Result<Self, OpenError> {
         let poller = Poller::new().map_err(failed("create an epoll set"))?;
-        let rail = open_rail(settings, placement, &mut notices)?;
-        if let Ok(rail) = &rail {
-            rail.alarms()
-                .and_then(|it| poller.add(it, Source::Device))
-                .and_then(|()| poller.add(rail.links().wire().wakeups(), Source::Completions))
-                .map_err(failed("watch the device"))?;
+        let mut rails = open_rails(settings, placement, &mut notices)?;
+        for (id, rail) in (0..).zip(rails.iter_mut().flat_map(Rails::all)) {
+            let watch = |[alarms, wakeups]: [_; 2]| {
+                poller
+                    .add(alarms, Source::Device(id))
+                    .and_then(|()| poller.add(wakeups, Source::Completions(id)))
+            };
+            rail.descriptors().and_then(watch).map_err(failed("watch the device"))?;
         }
         let health = Health::new(Duration::from_secs(settings.link_timeout.into()), kernel_retries());
         let streams = Streams::new(settings, health).map_err(failed("map the TCP buffers"))?;
-        if settings.hugepage && rail.as_ref().map_or(streams.huge_bytes(), |rail| rail.huge_bytes()) == 0 {
+        if settings.hugepage && rails.as_ref().map_or(streams.huge_bytes(), Rails::huge_bytes) == 0 {
             notices.add_early(
                 "no free huge pages, so the pools use ordinary ones: raise vm.nr_hugepages".into(),
             );
@@ -184,23 +190,27 @@ impl Network {
             port,
             addresses: plan.addresses,
             listens_everywhere: plan.bind.is_none(),
-            has_verbs: rail.is_ok(),
+            rails: rails.as_ref().map_or(Vec::new(), Rails::addresses),
             local_socket,
             notices: notices.seal(),
         };
         card.shorten();
+        let links = rails.map(|rails| {
+            let tuning = rails.tuning;
+            Box::new(Links::new(Wires { rails, tunnels: Tunnels::new(health) }, card.clone(), tuning))
+        });
         let routes = Routes::new(card.host, interfaces, routing_table(), &wishes.interface.name);
         Ok(Self {
             carriers: PerPeer::default(),
-            rail,
+            links,
+            requires_verbs: settings.transport == TransportChoice::Verbs,
             neighbours,
             inbox: Carrier::Tcp,
             streams,
-            sentinels: Sentinels::new(health),
             connector: Connector::new(listener, card, routes, &poller, health, settings),
             poller,
             readiness: Readiness::default(),
-            signals: Signals::new(),
+            signals: Signals::with_capacity(USUAL_ENTRIES),
             clock: Clock::default(),
             next_health_check: Duration::ZERO,
             tcp_eager_limit: settings.tcp_eager_limit,
@@ -223,16 +233,65 @@ impl Network {
     /// The transport that this rank offers, for its log line.
     pub fn describe(&self) -> String {
         let listener = SocketAddr::new(self.card().addresses[0].ip, self.card().port);
-        match &self.rail {
-            Ok(rail) => format!("transport=verbs port={} listener={listener}", rail.name()),
+        match self.links.as_ref().map(|it| it.wire().rails.names()) {
+            Ok(names) => {
+                format!("transport=verbs port={} listener={listener} rails={}", names[0], names.join(","))
+            }
             Err(why) => format!("transport=tcp listener={listener} ({why})"),
         }
+    }
+
+    /// Why this rank has no port, if so.
+    pub fn why_tcp(&self) -> Option<&str> {
+        self.links.as_ref().err().map(String::as_str)
+    }
+
+    /// The ports that this rank has opened.
+    pub fn port_names(&self) -> Vec<String> {
+        self.links.as_ref().map_or(Vec::new(), |it| it.wire().rails.names())
+    }
+
+    /// Whether a new peer would get no queue pair until some that are closed have been destroyed.
+    pub fn is_clogged(&self) -> bool {
+        self.links.as_ref().is_ok_and(|it| it.wire().rails.is_clogged())
+    }
+
+    /// Our end of a peer's socket, if it has one.
+    pub fn address_towards(&self, peer: PeerId) -> Option<IpAddr> {
+        let socket =
+            self.streams.socket(peer).or_else(|| self.links.as_ref().ok()?.wire().tunnels.socket(peer))?;
+        Some(socket.local_addr().ok()?.as_socket()?.ip().to_canonical())
+    }
+
+    /// With the ports of ours that it uses.
+    pub fn path_to(&self, peer: PeerId) -> (PeerPath, Vec<String>) {
+        let links = match (self.carrier(peer), &self.links) {
+            (Carrier::Tcp, _) => return (PeerPath::Tcp, Vec::new()),
+            (Carrier::Mailbox, _) => return (PeerPath::SharedMemory, Vec::new()),
+            (Carrier::Link, Ok(links)) => links,
+            _ => return (PeerPath::Connecting, Vec::new()),
+        };
+        let (rails, names) = (links.rails_to(peer), links.wire().rails.names());
+        let path = match () {
+            () if links.has_bundle(peer) => PeerPath::QueuePairs,
+            () if !rails.is_empty() => PeerPath::Datagrams,
+            () if links.is_on_socket(peer) => PeerPath::Tcp,
+            () => PeerPath::Down,
+        };
+        (path, rails.into_iter().map(|rail| names[usize::from(rail)].clone()).collect())
+    }
+
+    /// Changes every few milliseconds, for as long as somebody polls.
+    #[inline]
+    pub fn clock_ticks(&self) -> u32 {
+        self.clock.ticks
     }
 
     #[inline]
     pub fn socket_traffic(&self) -> SocketTraffic {
         match (self.stats.tcp_connections, self.streams.has_hot_socket()) {
             _ if self.streams.awaits_room() || self.connector.is_busy() => SocketTraffic::Expected,
+            _ if self.links.as_ref().is_ok_and(|it| !it.wire().tunnels.is_empty()) => SocketTraffic::Expected,
             _ if self.neighbours.as_ref().is_some_and(|it| it.is_calling()) => SocketTraffic::Expected,
             (0, _) => SocketTraffic::None,
             (1, true) => SocketTraffic::HotAlone,
@@ -248,8 +307,7 @@ impl Network {
     /// Has the next news make [`Self::poller`] readable. That holds until the next poll.
     pub fn prepare_to_sleep(&mut self) -> Repose {
         self.streams.cool(&mut self.signals);
-        let of_links =
-            self.rail.as_mut().map_or(Repose::Deep, |it| it.links_mut().prepare_to_sleep(&mut self.signals));
+        let of_links = self.links.as_mut().map_or(Repose::Deep, |it| it.prepare_to_sleep(&mut self.signals));
         let has_mail = self.neighbours.as_mut().is_some_and(|it| !it.mailboxes_mut().prepare_to_sleep());
         let has_timers = self.connector.is_busy()
             || self.connector.listener().has_calls()
@@ -263,98 +321,40 @@ impl Network {
 
     /// Ends every connection for good, and leaves the inbox where it is. Nothing else may be called afterwards.
     pub fn halt(&mut self) {
-        if let Ok(rail) = &mut self.rail {
-            rail.links_mut().halt();
-        }
-        self.neighbours.iter_mut().for_each(|it| it.close_all());
-        self.streams.close_all();
-        self.sentinels.close_all();
+        self.end_connections();
         self.connector.close_all();
     }
 
+    pub(super) fn end_connections(&mut self) {
+        if let Ok(links) = &mut self.links {
+            links.halt();
+            links.wire_mut().tunnels.close_all();
+        }
+        self.neighbours.iter_mut().for_each(|it| it.close_all());
+        self.streams.close_all();
+    }
+
     #[inline(always)]
-    fn carrier(&self, peer: PeerId) -> Carrier {
+    pub(super) fn carrier(&self, peer: PeerId) -> Carrier {
         self.carriers.get(peer).copied().unwrap_or_default()
-    }
-
-    /// Takes a step of the connector's, and gives a carrier to each connection that it opens.
-    fn connecting<R>(&mut self, step: impl FnOnce(&mut Connector, &mut Means<'_>) -> R) -> R {
-        let rail = self.rail.as_deref_mut().map_err(|why| why.as_str());
-        let result =
-            step(&mut self.connector, &mut Means { rail, signals: &mut self.signals, now: clock::coarse() });
-        while let Some(opened) = self.connector.next_opened() {
-            self.carry(opened);
-        }
-        result
-    }
-
-    fn advance_local_call(&mut self, peer: PeerId) {
-        match neighbours(&mut self.neighbours).advance(peer) {
-            None => {}
-            Some(Outcome::Open) => {
-                log::debug!("connected to a neighbour through shared memory");
-                self.carriers.set(peer, Carrier::Mailbox);
-                self.signals.push_back(Signal::Opened(peer));
-            }
-            Some(Outcome::Failed(cause)) => self.signals.push_back(Signal::Lost(peer, cause)),
-            // Most likely it has gone, which that call will find out.
-            Some(Outcome::TryNetwork(dial, why)) => {
-                self.strays.insert(peer, why);
-                self.connecting(|connector, means| connector.dial(peer, dial.0, dial.1, means));
-            }
-        }
-    }
-
-    fn carry(&mut self, Opened { peer, socket, verbs, narrowed_to, whom }: Opened) {
-        log::debug!("connected to {whom} over {}", if verbs.is_ok() { "verbs" } else { "TCP" });
-        self.signals.push_back(Signal::Opened(peer));
-        if let Some(why) = self.strays.remove(&peer) {
-            self.notices.once("stray", || {
-                format!("using the network instead of shared memory to reach {whom}: {why}")
-            });
-        }
-        let Err(why) = verbs else {
-            self.carriers.set(peer, Carrier::Link);
-            self.stats.verbs_connections += 1;
-            self.stats.verbs_connections_total += 1;
-            self.sentinels.add(peer, socket);
-            if let Some(mtu) = narrowed_to {
-                self.notices.once("narrow path", || {
-                    let name = named("MTU");
-                    format!("the path to {whom} loses large packets, so it uses an MTU of {mtu}: mend it, or set {name}")
-                });
-            }
-            return self.rail.iter_mut().for_each(|rail| rail.open(peer, &mut self.signals));
-        };
-        self.carriers.set(peer, Carrier::Tcp);
-        self.stats.tcp_connections += 1;
-        self.stats.tcp_connections_total += 1;
-        self.streams.add(peer, socket);
-        if let Ok(rail) = &mut self.rail {
-            rail.give_up(peer, why.kind);
-            self.notices.once("fallback", || format!("using TCP instead of verbs to reach {whom}: {why}"));
-        }
     }
 
     #[inline(never)]
     fn check_sockets(&mut self) {
-        for index in 0..self.readiness.refresh(&self.poller) {
+        let count = self.readiness.refresh(&self.poller);
+        for index in 0..count {
             match self.readiness.get(index) {
                 (Source::Listener, ..) => {
                     self.connector.listener().accept(clock::coarse(), &mut self.signals)
                 }
                 (Source::Call(call), ..) => self.connector.listener().read(call, &mut self.signals),
-                (Source::Completions, ..) => links(&mut self.rail).wire_mut().take_wakeup(),
-                (Source::Device, ..) => {
-                    if let Ok(rail) = &mut self.rail {
-                        rail.handle_alarms(&mut self.signals);
-                        // That of a device which has been removed stays readable, and would end every sleep.
-                        if rail.has_failed()
-                            && let Ok(alarms) = rail.alarms()
-                        {
-                            self.poller.remove(alarms);
-                            self.poller.remove(rail.links().wire().wakeups());
-                        }
+                (Source::Completions(rail), ..) => {
+                    links(&mut self.links).wire_mut().rails.rail_mut(rail).take_wakeup()
+                }
+                (Source::Device(rail), ..) => self.handle_alarms(rail),
+                (Source::Tunnel(peer, is_ours), ..) => {
+                    if links(&mut self.links).wire_mut().tunnels.wake((peer, is_ours)).is_err() {
+                        self.close_tunnel((peer, is_ours), None);
                     }
                 }
                 (Source::Peer(peer), is_readable, is_writable) => match self.carrier(peer) {
@@ -362,95 +362,93 @@ impl Network {
                     Carrier::None if self.neighbours.as_ref().is_some_and(|it| it.has_call(peer)) => {
                         self.advance_local_call(peer)
                     }
-                    Carrier::None => self.connecting(|connector, means| connector.advance(peer, means)),
+                    Carrier::None | Carrier::Link => self.connector.advance(peer, clock::coarse()),
                     Carrier::Tcp => self.streams.wake(peer, is_readable, is_writable, &mut self.signals),
-                    Carrier::Link => {
-                        if let Some(fall) = self.sentinels.read(peer) {
-                            heed_sentinel(&mut self.rail, peer, fall, &mut self.signals);
-                        }
-                    }
                 },
             }
+        }
+        if count > 0 {
+            self.follow_up();
         }
     }
 
     #[cold]
-    fn finish_probes(&mut self) {
-        while let Ok(rail) = &mut self.rail
-            && let Some((peer, outcome)) = rail.next_probe(&mut self.signals)
-        {
-            self.connecting(|connector, means| connector.probed(peer, outcome, means));
+    fn handle_alarms(&mut self, rail: u8) {
+        let links = links(&mut self.links);
+        links.drain_completions(&mut self.signals);
+        let rail = links.wire_mut().rails.rail_mut(rail);
+        rail.handle_alarms();
+        // Those of a device which has been removed stay readable, and would end every sleep.
+        if rail.has_failed {
+            rail.descriptors().into_iter().flatten().for_each(|descriptor| self.poller.remove(descriptor));
         }
+        links.drain_completions(&mut self.signals);
     }
 
     #[cold]
     fn tick(&mut self, now: Duration) {
-        self.connecting(Connector::tick);
         if let Some(neighbours) = &mut self.neighbours {
             neighbours.mailboxes_mut().tick();
             neighbours.calls_to_retry().into_iter().for_each(|peer| self.advance_local_call(peer));
         }
-        if let Ok(rail) = &mut self.rail {
-            rail.tick(now, &mut self.signals);
+        if let Ok(links) = &mut self.links {
+            if links.wire_mut().rails.tick(now) {
+                links.drain_completions(&mut self.signals);
+                links.wire_mut().rails.clear_up(now);
+                links.drain_completions(&mut self.signals);
+            }
+            links.tick(now, &mut self.signals);
+            self.follow_up();
         }
+        self.connector.tick(now, &mut self.signals);
         if now >= self.next_health_check {
             self.next_health_check = now + HEALTH_INTERVAL;
-            self.connecting(Connector::check_health);
+            self.connector.check_health(now);
             self.streams.check_health(now, &mut self.signals);
-            self.sentinels
-                .check_health(now, |peer, fall| heed_sentinel(&mut self.rail, peer, fall, &mut self.signals));
-            // Those of open links, which no handshake waits for.
-            self.finish_probes();
+            for id in self.links.as_mut().map_or(Vec::new(), |it| it.wire_mut().tunnels.find_silent(now)) {
+                self.close_tunnel(id, Some(describe_loss(&io::ErrorKind::TimedOut.into())));
+            }
         }
+        self.follow_up();
+    }
+
+    /// The engine is about to hear that a connection is open.
+    #[cold]
+    fn note_opened(&mut self, peer: PeerId) {
+        if self.carrier(peer) == Carrier::None {
+            log::debug!("connected to a peer over verbs");
+            self.carriers.set(peer, Carrier::Link);
+            self.note_stray(peer, "a neighbour");
+        }
+    }
+
+    /// For a peer that can take remote writes and reads now.
+    fn pinning(&mut self, peer: PeerId) -> Option<(&mut Rails, &mut Notices)> {
+        let links = self.links.as_mut().ok().filter(|it| it.has_bundle(peer))?;
+        Some((&mut links.wire_mut().rails, &mut self.notices))
     }
 }
 
 impl Transport for Network {
     fn dial(&mut self, peer: PeerId, card: Card, caller: Caller) {
-        if let Some(neighbours) = self.neighbours.as_mut().filter(|_| card.local_socket.is_some()) {
-            if card.host == self.connector.card().host {
-                neighbours.dial(peer, card, caller);
-                return self.advance_local_call(peer);
-            }
-            self.strays
-                .insert(peer, io::Error::other("it has another kernel, network namespace or host name"));
-        }
-        self.connecting(|connector, means| connector.dial(peer, card, caller, means));
+        self.call(peer, card, caller);
     }
 
     fn answer(&mut self, call: CallId, answer: Answer) {
-        let is_taken = |peer| {
-            self.carrier(peer) != Carrier::None
-                || self.neighbours.as_ref().is_some_and(|it| !it.gives_way(peer, self.card()))
-        };
-        let has_connection = matches!(answer, Answer::Admit(peer) if is_taken(peer));
-        let admitted =
-            self.connecting(|connector, means| connector.answer(call, answer, has_connection, means));
-        if let (Some(admitted), Answer::Admit(peer), Some(neighbours)) =
-            (admitted, answer, &mut self.neighbours)
-        {
-            neighbours.release(peer);
-            if let Admitted::Neighbour(socket) = admitted {
-                neighbours.admit(peer, socket);
-                self.advance_local_call(peer);
-            }
-        }
+        self.take_call(call, answer);
+    }
+
+    fn check_on(&mut self, peer: PeerId) {
+        self.links.iter_mut().for_each(|it| it.check_on(peer));
     }
 
     fn release(&mut self, peer: PeerId) {
-        match self.carriers.take(peer) {
-            Carrier::None => self.connector.release(peer),
-            Carrier::Tcp => self.stats.tcp_connections -= 1,
-            Carrier::Link => self.stats.verbs_connections -= 1,
-            Carrier::Mailbox => {}
-        }
+        self.stats.tcp_connections -= u64::from(self.carriers.take(peer) == Carrier::Tcp);
+        self.connector.release(peer);
         self.strays.remove(&peer);
         self.neighbours.iter_mut().for_each(|it| it.release(peer));
-        if let Ok(rail) = &mut self.rail {
-            rail.release(peer);
-        }
+        self.drop_link(peer);
         self.streams.release(peer);
-        self.sentinels.release(peer);
         self.signals.retain(|signal| signal.peer() != Some(peer));
     }
 
@@ -459,10 +457,10 @@ impl Transport for Network {
         if let Some(neighbours) = &mut self.neighbours {
             neighbours.mailboxes_mut().poll(&mut self.signals);
         }
-        if let Ok(rail) = &mut self.rail {
-            rail.links_mut().poll(&mut self.signals);
-            if self.connector.is_busy() {
-                self.finish_probes();
+        if let Ok(links) = &mut self.links {
+            links.poll(&mut self.signals);
+            if links.has_news() {
+                self.follow_up();
             }
         }
         self.streams.poll(&mut self.signals);
@@ -476,12 +474,18 @@ impl Transport for Network {
 
     #[inline]
     fn next_signal(&mut self) -> Option<Signal> {
+        if let Some(&Signal::Opened(peer)) = self.signals.front() {
+            self.note_opened(peer);
+        }
         self.signals.pop_front()
     }
 
     #[inline(always)]
     fn claim_input(&mut self, peer: PeerId) -> bool {
         let carrier = self.carrier(peer);
+        if carrier == Carrier::Link && self.signals.is_empty() && !links(&mut self.links).reads_ring(peer) {
+            links(&mut self.links).poll(&mut self.signals);
+        }
         let is_claimed = carrier != Carrier::None && claim_readable(&mut self.signals, peer);
         if is_claimed && carrier == Carrier::Mailbox {
             neighbours(&mut self.neighbours).mailboxes_mut().linger(peer);
@@ -493,7 +497,7 @@ impl Transport for Network {
     fn read(&mut self, peer: PeerId, direct: &mut [u8], expected: usize) -> usize {
         self.inbox = self.carrier(peer);
         match self.inbox {
-            Carrier::Link => links(&mut self.rail).read(peer, &mut self.signals),
+            Carrier::Link => links(&mut self.links).read(peer, &mut self.signals),
             Carrier::Mailbox => {
                 neighbours(&mut self.neighbours).mailboxes_mut().read(peer, &mut self.signals)
             }
@@ -504,8 +508,8 @@ impl Transport for Network {
 
     #[inline(always)]
     fn inbox(&self) -> &[u8] {
-        match (self.inbox, &self.rail, &self.neighbours) {
-            (Carrier::Link, Ok(rail), _) => rail.links().inbox(),
+        match (self.inbox, &self.links, &self.neighbours) {
+            (Carrier::Link, Ok(links), _) => links.inbox(),
             (Carrier::Mailbox, _, Some(neighbours)) => neighbours.mailboxes().inbox(),
             _ => self.streams.inbox(),
         }
@@ -514,7 +518,7 @@ impl Transport for Network {
     #[inline(always)]
     fn clear_inbox(&mut self) {
         match self.inbox {
-            Carrier::Link => links(&mut self.rail).clear_inbox(),
+            Carrier::Link => links(&mut self.links).clear_inbox(),
             Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().clear_inbox(),
             _ => self.streams.clear_inbox(),
         }
@@ -522,19 +526,19 @@ impl Transport for Network {
 
     #[inline]
     fn terms(&self, peer: PeerId) -> Option<Terms> {
-        let (eager_limit, is_shared_memory) = match self.carrier(peer) {
+        let (eager_limit, is_shared_memory, checkpoint_interval) = match self.carrier(peer) {
             Carrier::None => return None,
-            Carrier::Tcp => (self.tcp_eager_limit, false),
-            Carrier::Link => (self.verbs_eager_limit, false),
-            Carrier::Mailbox => (self.shm_eager_limit, true),
+            Carrier::Tcp => (self.tcp_eager_limit, false, Some(TCP_CHECKPOINT_INTERVAL)),
+            Carrier::Link => (self.verbs_eager_limit, false, None),
+            Carrier::Mailbox => (self.shm_eager_limit, true, None),
         };
-        Some(Terms { eager_limit, is_shared_memory })
+        Some(Terms { eager_limit, is_shared_memory, checkpoint_interval })
     }
 
     #[inline(always)]
     fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
         match self.carrier(peer) {
-            Carrier::Link => links(&mut self.rail).send_short(peer, header, body, &mut self.signals),
+            Carrier::Link => links(&mut self.links).send_short(peer, header, body),
             Carrier::Mailbox => {
                 neighbours(&mut self.neighbours).mailboxes_mut().send_short(peer, header, body)
             }
@@ -545,7 +549,7 @@ impl Transport for Network {
     #[inline(always)]
     fn append(&mut self, peer: PeerId, least: usize, most: usize) -> Option<&mut [u8]> {
         match self.carrier(peer) {
-            Carrier::Link => links(&mut self.rail).append(peer, least, most, &mut self.signals),
+            Carrier::Link => links(&mut self.links).append(peer, least, most),
             Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().append(peer, least, most),
             _ => self.streams.append(peer, least, most, &mut self.signals),
         }
@@ -562,16 +566,16 @@ impl Transport for Network {
     #[inline(never)]
     fn flush(&mut self, peer: PeerId) -> bool {
         match self.carrier(peer) {
-            Carrier::Link => links(&mut self.rail).flush(peer, &mut self.signals),
+            Carrier::Link => links(&mut self.links).flush(peer),
             Carrier::Mailbox => neighbours(&mut self.neighbours).mailboxes_mut().flush(peer),
             _ => self.streams.flush(peer, &mut self.signals),
         }
     }
 
     fn output(&self, peer: PeerId) -> Range<u64> {
-        match (self.carrier(peer), &self.rail, &self.neighbours) {
+        match (self.carrier(peer), &self.links, &self.neighbours) {
             (Carrier::Tcp, ..) => self.streams.output(peer),
-            (Carrier::Link, Ok(rail), _) => rail.links().output(peer),
+            (Carrier::Link, Ok(links), _) => links.output(peer),
             (Carrier::Mailbox, _, Some(neighbours)) => neighbours.mailboxes().output(peer),
             _ => 0..u64::MAX,
         }
@@ -579,7 +583,7 @@ impl Transport for Network {
 
     fn drain(&mut self, peer: PeerId) -> bool {
         match self.carrier(peer) {
-            Carrier::Link => links(&mut self.rail).drain(peer, &mut self.signals),
+            Carrier::Link => links(&mut self.links).drain(peer),
             _ => self.flush(peer),
         }
     }
@@ -593,8 +597,9 @@ impl Transport for Network {
         stats.add(&self.stats);
         self.streams.add_stats(stats);
         self.neighbours.iter().for_each(|it| it.mailboxes().add_stats(stats));
-        if let Ok(rail) = &self.rail {
-            rail.add_stats(stats);
+        if let Ok(links) = &self.links {
+            links.add_stats(stats);
+            links.wire().rails.add_stats(stats);
         }
     }
 }
@@ -609,41 +614,36 @@ impl RemoteMemory for Network {
     }
 
     fn expose(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
-        let is_linked = self.carrier(peer) == Carrier::Link;
-        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().expose(buffer, &mut self.notices)
+        self.pinning(peer).and_then(|(rails, notices)| rails.pinning().expose(buffer, notices))
     }
 
     fn pin(&mut self, peer: PeerId, data: &SendBuffer) -> Option<Region> {
-        let is_linked = self.carrier(peer) == Carrier::Link;
-        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().pin(data, &mut self.notices)
+        self.pinning(peer).and_then(|(rails, notices)| rails.pinning().pin(data, notices))
     }
 
     fn unpin(&mut self, region: Region) {
-        if let Ok(rail) = &mut self.rail {
-            rail.pinning().unpin(region);
-        }
+        links(&mut self.links).wire_mut().rails.pinning().unpin(region);
     }
 
     fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16) {
         let write = Write { id, transfer, from: from.start, len: from.len, to };
-        links(&mut self.rail).write_remote(peer, write, &mut self.signals);
+        links(&mut self.links).write_remote(peer, write, &mut self.signals);
     }
 
-    fn open_window(&mut self, window: u16, span: Span) -> Option<u32> {
-        self.rail.as_mut().ok()?.pinning().open_window(window, span, &mut self.notices)
+    fn open_window(&mut self, window: u16, span: Span) -> Option<Keys> {
+        self.links.as_mut().ok()?.wire_mut().rails.pinning().open_window(window, span, &mut self.notices)
     }
 
     fn close_window(&mut self, window: u16) {
-        self.rail.iter_mut().for_each(|rail| rail.pinning().close_window(window));
+        self.links.iter_mut().for_each(|it| it.wire_mut().rails.pinning().close_window(window));
     }
 
     fn pin_writable(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region> {
-        let is_linked = self.carrier(peer) == Carrier::Link;
-        self.rail.as_mut().ok().filter(|_| is_linked)?.pinning().pin_writable(buffer, &mut self.notices)
+        self.pinning(peer).and_then(|(rails, notices)| rails.pinning().pin_writable(buffer, notices))
     }
 
     fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
-        self.carrier(peer) == Carrier::Link && links(&mut self.rail).reach(peer, reach, near)
+        self.carrier(peer) == Carrier::Link && links(&mut self.links).reach(peer, reach, near).is_some()
     }
 }
 

@@ -6,11 +6,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::card::Card;
+use crate::card::{Card, MAX_RAILS};
 use crate::memory::{Lease, ReceiveBuffer, SendBuffer, Span};
 pub use crate::per_peer::PeerId;
 use crate::stats::Stats;
 
+/// Covers the handshakes, the packets, the chunks and the frames.
+pub const WIRE_VERSION: u16 = 5;
 /// The most contiguous room that every transport can offer.
 pub const MAX_APPEND: usize = 8192 - 16;
 /// The length of a frame's header.
@@ -33,6 +35,11 @@ pub enum Caller {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallId(pub u32);
 
+impl CallId {
+    /// Marks one that came by datagram.
+    pub const DATAGRAM: u32 = 1 << 31;
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Answer {
     /// The call is signalled again later if this peer still has a connection, or is placing the call that wins.
@@ -44,17 +51,28 @@ pub enum Answer {
     Refuse,
 }
 
-/// Registered memory, as a device names it.
+/// What opens some memory on each of its process's ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keys(pub [u32; MAX_RAILS]);
+
+impl Keys {
+    pub const NONE: Self = Self([u32::MAX; _]);
+
+    /// For the first port alone.
+    pub fn first(key: u32) -> Self {
+        Self(std::array::from_fn(|rail| if rail == 0 { key } else { u32::MAX }))
+    }
+
+    pub fn on(self, rail: u8) -> Option<u32> {
+        self.0.get(usize::from(rail)).copied().filter(|&key| key != u32::MAX)
+    }
+}
+
+/// Registered memory, as devices name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
-    pub key: u32,
-}
-
-impl Remote {
-    pub fn plus(self, len: usize) -> Self {
-        Self { address: self.address.wrapping_add(len as u64), ..self }
-    }
+    pub keys: Keys,
 }
 
 /// Part of a user's buffer that a device may use, until it goes to [`RemoteMemory::unpin`].
@@ -83,6 +101,14 @@ pub enum Near<'a> {
     Pinned(&'a Region),
 }
 
+/// What a transport had taken of a [`Near`].
+#[derive(Debug)]
+pub enum Taken {
+    From(Vec<u8>),
+    Into(ReceiveBuffer),
+    Nothing,
+}
+
 #[derive(Debug)]
 pub enum Signal {
     /// An incoming connection has presented the secret, and waits for [`Transport::answer`].
@@ -100,11 +126,24 @@ pub enum Signal {
         peer: PeerId,
         id: u32,
     },
+    /// The same, but it has not arrived whole, and no more of it will. Its bytes must be streamed instead.
+    Unwritten {
+        peer: PeerId,
+        id: u32,
+    },
     /// The oldest of our [`RemoteMemory::reach`]es into this window of the peer's has ended.
     Reached {
         peer: PeerId,
         window: u16,
     },
+    /// The same, but it may have been done only in part, and must be done again through the stream.
+    Unreached {
+        peer: PeerId,
+        window: u16,
+        taken: Box<Taken>,
+    },
+    /// There are too many peers to watch them all closely: see [`Transport::check_on`].
+    RollCall,
     /// The connection is gone, for this reason, and all that arrived on it has been read.
     Lost(PeerId, Box<str>),
     /// A call has found that its callee no longer listens. The peer stays unconnected until it is released.
@@ -125,10 +164,11 @@ pub fn claim_readable(signals: &mut Signals, peer: PeerId) -> bool {
 impl Signal {
     pub fn peer(&self) -> Option<PeerId> {
         match *self {
-            Self::Call(..) => None,
+            Self::Call(..) | Self::RollCall => None,
             Self::Opened(peer) | Self::Readable(peer) => Some(peer),
             Self::Lost(peer, _) | Self::Absent(peer, _) => Some(peer),
             Self::Landed { peer, .. } | Self::Written { peer, .. } | Self::Reached { peer, .. } => Some(peer),
+            Self::Unwritten { peer, .. } | Self::Unreached { peer, .. } => Some(peer),
         }
     }
 }
@@ -168,6 +208,8 @@ pub struct Terms {
     pub eager_limit: usize,
     /// Then it has no packets to fill, and its peer may be able to [`RemoteMemory::fetch`].
     pub is_shared_memory: bool,
+    /// For one with no credits of its own: after how many bytes of messages to ask whether they have been read.
+    pub checkpoint_interval: Option<u32>,
 }
 
 /// One reliable, ordered byte stream to each peer.
@@ -178,6 +220,9 @@ pub trait Transport: RemoteMemory {
     fn answer(&mut self, call: CallId, answer: Answer);
     /// Ends a connection at once, with its signals and remote writes.
     fn release(&mut self, peer: PeerId);
+
+    /// Names a peer that something waits for, so that its death is noticed soon.
+    fn check_on(&mut self, _peer: PeerId) {}
 
     /// Looks for news, and turns it into signals. It leaves the inbox alone.
     fn poll(&mut self, look: Look);
@@ -229,15 +274,15 @@ pub trait RemoteMemory {
     fn pin(&mut self, peer: PeerId, data: &SendBuffer) -> Option<Region>;
     /// A write from the region must have ended, or its peer have been released.
     fn unpin(&mut self, region: Region);
-    /// Ends in [`Signal::Written`] here, and [`Signal::Landed`] there.
+    /// Ends in [`Signal::Written`] here and [`Signal::Landed`] there, or else in [`Signal::Unwritten`].
     fn write_remote(&mut self, peer: PeerId, from: &Region, to: Remote, id: u32, transfer: u16);
 
-    /// Opens a window to every peer's reads and writes, until it is closed. Returns its key.
-    fn open_window(&mut self, window: u16, span: Span) -> Option<u32>;
+    /// Opens a window to every peer's reads and writes, until it is closed.
+    fn open_window(&mut self, window: u16, span: Span) -> Option<Keys>;
     fn close_window(&mut self, window: u16);
     /// Like [`Self::pin`], for a read into the buffer.
     fn pin_writable(&mut self, peer: PeerId, buffer: &ReceiveBuffer) -> Option<Region>;
-    /// Starts at the next flush, and ends in [`Signal::Reached`]. False if it cannot be done now. A write is known to be
-    /// in the peer's memory only once a later read has ended, or later bytes of the stream have been read there.
+    /// Starts at the next flush, and ends in [`Signal::Reached`] or [`Signal::Unreached`]. False if it cannot be done now.
+    /// A write is known to be in the peer's memory only once a later read has ended, or later bytes of the stream have been read there.
     fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool;
 }

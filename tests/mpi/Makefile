@@ -13,7 +13,7 @@ HEADERS := $(call find,-name '*.h')
 PROGRAMS := $(patsubst %.c,$(OUT)/%,$(call find,-name '*.c' ! -name 'preload_*'))
 PRELOADS := $(patsubst %.c,$(OUT)/%.so,$(call find,-name 'preload_*.c'))
 FOR_OPEN_MPI := $(addprefix $(OUT)/openmpi/programs/,background blocking budget buffered bursts cancel communicators concurrent datatypes dynamic flags \
-    layouts lost_peer one_sided outstanding sizes sleeping strided_memory threads vectors wildcards)
+    layouts lost_peer one_sided outstanding sizes sleeping strided_memory stuck threads vectors wildcards)
 
 .PHONY: all always
 all: $(PROGRAMS) $(PRELOADS) $(OUT)/card.so $(FOR_OPEN_MPI)

@@ -9,7 +9,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "open_mpi")
+pytest.register_assert_rewrite("commands", "harness", "open_mpi")
 
 from harness import Launcher  # noqa: E402
 

@@ -61,7 +61,7 @@ class Result:
         return self.stdout + self.stderr
 
     def log(self, level):
-        """The text of ferry's lines at one level: error, warn, info, debug or stats."""
+        """The text of ferry's lines at one level: error, warn, info, debug, stats, summary or stall."""
         return [text for _, found, text in LOG_LINE.findall(self.stderr) if found == level]
 
     @property

@@ -45,6 +45,7 @@ class OpenMpiLauncher:
         settings=None,
         mca=FERRY,
         env=None,
+        outer=(),
         mpiexec=(),
         timeout=60,
         prove=True,
@@ -53,7 +54,7 @@ class OpenMpiLauncher:
         chosen = {"TRANSPORT": self.transport, "INTERFACES": "lo", "LOG": "info", "STATS": 1}
         chosen |= {"SHARED_MEMORY": self.wire == "shm"} | (settings or {})
         parameters = LOCAL | mca | {f"mtl_ferry_{name.lower()}": value for name, value in chosen.items()}
-        words = ["mpiexec.openmpi", "--allow-run-as-root", *mpiexec]
+        words = [*outer, "mpiexec.openmpi", "--allow-run-as-root", *mpiexec]
         for name, value in parameters.items():
             words += ["--mca", name, value] if value is not None else []
         words += ["-n", ranks, built(f"openmpi/{program}"), *arguments]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults.common import LEDGER, by_rank, heavy, port_name, refusal, with_locked_memory
+from faults.common import LEDGER, by_rank, heavy, port_name, with_locked_memory
 from harness import built
 
 pytestmark = pytest.mark.verbs
@@ -28,11 +28,10 @@ def test_one_buffer_a_peer_serves_chunks_credit_and_writes(mpi):
     assert_all_on_verbs(mpi.run("programs/outstanding", "all", 30, card="e810", settings=settings))
 
 
-def test_peers_beyond_the_last_receive_queue_get_tcp(mpi):
+def test_peers_beyond_the_last_receive_queue_get_datagrams(mpi):
     result = mpi.run(*PAIRS, ranks=3, card="e810", settings=AUTO | {"PEER_QUEUES": 1})
     assert result.total("rdma_bytes") > 0 and result.total("streamed_bytes") > 0, result
-    (notice,) = result.log("warn")
-    assert "TCP" in notice and "PEER_QUEUES" in notice
+    assert result.total("tcp_connections_total") == 0 and not result.log("warn"), result
 
 
 def connect_repeatedly(mpi, rounds, **options):
@@ -57,9 +56,9 @@ def test_closed_queue_pair_is_kept_until_the_device_has_flushed_it(mpi, rounds):
         assert result.cards[0]["lost_receives"] == 0 and "never reported" not in result.stderr, result
 
 
-def test_a_refused_receive_buffer_is_an_error_and_no_hang(mpi):
-    error = refusal(mpi, *PAIRS, card="e810", staging={"RECEIVES_1": 13})
-    assert "ibv_post_recv" in error
+def test_a_refused_receive_buffer_leaves_its_peer_to_datagrams(mpi):
+    result = mpi.run("programs/outstanding", "all", 30, card="e810", staging={"RECEIVES_1": 13})
+    assert result.total("demotions") >= 2 and result.total("tcp_connections_total") == 0, result
 
 
 @pytest.mark.parametrize(
@@ -128,7 +127,9 @@ def test_lack_of_queue_pairs_does_not_empty_the_cache(mpi, inner, evicted):
 
 def test_idle_registrations_give_way_to_a_new_peer(mpi):
     result = mpi.run("faults/reuse", "third_peer", 32, ranks=3, card="e810", inner=with_locked_memory(2560))
-    assert_all_on_verbs(result)
+    assert result.total("promotions") >= 4 and result.total("tcp_connections_total") == 0, result
+    (notice,) = result.log("warn")
+    assert "smaller pools" in notice
 
 
 def test_job_is_told_when_nothing_protects_it_from_fork(mpi):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from faults.common import assert_survived, heavy, refusal
+from faults.common import heavy, refusal
 
 pytestmark = pytest.mark.verbs
 
@@ -31,31 +31,30 @@ def assert_over_tcp(result, reason):
 
 
 @pytest.mark.parametrize(
-    ("staging", "mtu", "losses"),
-    [
-        ({"INBOUND_MTU_0": 1024}, 1024, [0, 1]),
-        heavy({"INBOUND_MTU_1": 2048}, 2048, [1, 0]),
-        heavy({"PATH_MTU": 256}, 256, [2, 0]),
-    ],
+    ("staging", "mtu"),
+    [({"INBOUND_MTU_0": 1024}, 1024), heavy({"INBOUND_MTU_1": 2048}, 2048), heavy({"PATH_MTU": 256}, 256)],
 )
-def test_narrow_path_is_used_at_what_fits(mpi, staging, mtu, losses):
+def test_narrow_path_is_used_at_what_fits(mpi, staging, mtu):
     result = run(mpi, staging, "mlx5-roce", AUTO | IMPATIENT)
     assert_all_over_verbs(result)
-    assert each(result, "path_mtu") == [mtu, mtu] and each(result, "retries_exceeded") == losses
+    assert each(result, "path_mtu") == [mtu, mtu] and each(result, "retries_exceeded") == [0, 0]
     assert [f"MTU of {mtu}" in notice for notice in result.log("warn")] == [True], result
 
 
 @pytest.mark.heavy
-def test_narrow_path_is_remembered_for_the_next_peer_on_that_port(mpi):
-    staging = {"PATH_MTU_0": 1024, "PORTS_1": SHARED_PORT, "PORTS_2": SHARED_PORT}
-    result = run(mpi, staging, "mlx5-roce", IMPATIENT, ranks=3)
-    assert each(result, "retries_exceeded") == [1, 0, 0] and each(result, "path_mtu")[0] == 1024
+def test_peers_on_one_port_share_an_address_handle(mpi):
+    result = run(mpi, {"PORTS_1": SHARED_PORT, "PORTS_2": SHARED_PORT}, ranks=3)
+    assert each(result, "address_handles")[0] == 1
+
+
+def test_address_handles_take_turns_on_a_card_that_has_few(mpi):
+    assert_all_over_verbs(run(mpi, {"ADDRESS_HANDLES_0": 1}, ranks=3))
 
 
 @pytest.mark.heavy
-def test_mtu_setting_spares_the_wait(mpi):
+def test_mtu_setting_spares_the_search(mpi):
     result = run(mpi, {"PATH_MTU": 1024}, "mlx5-roce", {"MTU": 1024})
-    assert each(result, "retries_exceeded") == [0, 0] and not result.log("warn"), result
+    assert each(result, "lost_datagrams") == [0, 0] and not result.log("warn"), result
 
 
 @pytest.mark.parametrize(
@@ -63,8 +62,16 @@ def test_mtu_setting_spares_the_wait(mpi):
     [("mlx5-ib", 1, "a:1"), heavy("mlx5-ib", 0, "b:1"), heavy("bnxt", 1, "a:1"), heavy("bnxt", 0, "b:1")],
 )
 def test_ranks_spread_only_over_ports_that_reach_each_other(mpi, card, fabric, second):
-    result = run(mpi, {"PORTS": f"a; b fabric={fabric}"}, card, IMPATIENT)
+    result = run(mpi, {"PORTS": f"a; b fabric={fabric}"}, card, {"RAILS": 1})
     assert each(result, "port") == ["a:1", second] and not result.log("warn"), result
+
+
+def test_ports_are_paired_by_what_reaches_what(mpi):
+    staging = {"PORTS_0": "a; b fabric=1", "PORTS_1": "a fabric=1; b"}
+    result = mpi.run("faults/in_turn", "call_each_and_go_on", card="mlx5-ib", staging=staging)
+    assert_all_over_verbs(result)
+    # Beside a trial on each port.
+    assert min(each(result, "queue_pairs")) >= 4 and each(result, "retries_exceeded") == [0, 0], result
 
 
 @pytest.mark.heavy
@@ -76,7 +83,8 @@ def test_only_allowed_devices_are_opened_and_only_once(mpi):
 def test_unreachable_port_is_remembered(mpi):
     staging = {f"PORTS_{rank}": f"{SHARED_PORT} fabric=1" for rank in (1, 2)}
     result = run(mpi, staging, settings=AUTO | IMPATIENT, ranks=3)
-    assert each(result, "retries_exceeded") == [1, 0, 0] and result.total("rdma_bytes") == 0, result
+    assert_over_tcp(result, "no datagram")
+    assert each(result, "datagrams")[2] == 0 and result.total("verbs_connections_total") == 0, result
 
 
 @pytest.mark.heavy
@@ -97,23 +105,32 @@ def test_first_full_partition_is_used(mpi):
     assert each(result, "pkey") == [0x8001, 0x8001]
 
 
+def assert_told_of_a_flap(result):
+    assert ["in use again" in notice for notice in result.log("warn")] == [False, True], result
+
+
 def test_flap_under_an_open_connection_ends_nothing(mpi):
     staging = {"CHANGES_0": "down_ms=700 when=connected"}
     result = mpi.run("faults/in_turn", "call_each_and_go_on", card="mlx5-ib", staging=staging)
-    assert each(result, "changes") == [2, 0] and not result.log("warn"), result
+    assert each(result, "changes") == [2, 0] and result.total("tcp_connections_total") == 0, result
+    assert_told_of_a_flap(result)
 
 
 @pytest.mark.parametrize(("rank", "down_ms"), [(1, 700), heavy(0, 700), heavy(0, 5000), heavy(1, 5000)])
 def test_new_connection_waits_for_a_flap_to_end(mpi, rank, down_ms):
     result = run(mpi, {f"CHANGES_{rank}": f"down_ms={down_ms} when=started"})
-    assert each(result, "changes")[rank] == 2 and not result.log("warn"), result
+    assert each(result, "changes")[rank] == 2
+    assert_told_of_a_flap(result)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("rank", [0, 1])
 def test_port_that_stays_down_leaves_new_peers_to_tcp(mpi, rank):
     result = run(mpi, {f"CHANGES_{rank}": "state=down when=started"}, settings=AUTO)
-    assert_over_tcp(result, "mlx5_0:1 is out of use: its state is down")
+    assert result.total("rdma_bytes") == 0 and result.total("tcp_connections_total") == 2, result
+    assert any("mlx5_0:1 is out of use (its state is down)" in notice for notice in result.log("warn")), (
+        result
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,39 +148,15 @@ def test_changed_port_is_read_again(mpi, card, changes):
 
 
 def test_slow_arp_reply_is_waited_for_at_either_end(mpi):
-    result = run(mpi, {"RTR_TIMEOUTS": 2}, "mlx5-roce", AUTO)
+    result = mpi.run("faults/paths", "shifting", card="mlx5-roce", staging={"RTR_TIMEOUTS": 2}, settings=AUTO)
     assert_all_over_verbs(result)
     assert each(result, "rtr_timeouts") == [2, 2]
 
 
 @pytest.mark.heavy
-def test_arp_reply_that_never_comes_leaves_the_port_to_tcp(mpi):
-    staging = {"RTR_TIMEOUTS_0": 1000, "PORTS_1": SHARED_PORT, "PORTS_2": SHARED_PORT}
-    result = run(mpi, staging, "mlx5-roce", AUTO, ranks=3)
-    assert_over_tcp(result, "timed out")
-    assert each(result, "rtr_timeouts") == [11, 0, 0]
-
-
-def lose_sockets(mpi, *arguments, **options):
-    # The stand-in would wait for a killed process for ever. Soft-RoCE gives up after two seconds.
-    mpi.card = None
-    settings = {"LINK_TIMEOUT": 2, "ACK_TIMEOUT": 16}
-    job = mpi.start("faults/management", *arguments, settings=settings, timeout=60, **options)
-    job.wait_for(r"(?s)watching that peer.*watching that peer")
-    (mpi.folder / "logged").touch()
-    return job
-
-
-@pytest.mark.parametrize("failure", ["reset", heavy("silence")])
-def test_link_outlives_its_socket_and_still_shows_a_death(mpi, failure):
-    result = lose_sockets(mpi, failure, "unnoticed", mpiexec=["-disable-auto-cleanup"]).wait(check=False)
-    assert_survived(result)
-    assert "retry counter exceeded" in result.stdout and "FAILED" not in result.stderr, result
-
-
-@pytest.mark.heavy
-def test_job_ends_well_without_its_sockets(mpi):
-    assert not lose_sockets(mpi, "silence").wait().log("warn")
+def test_queue_pair_that_never_connects_leaves_its_peer_to_datagrams(mpi):
+    result = run(mpi, {"RTR_TIMEOUTS_0": 1000}, "mlx5-roce", AUTO)
+    assert result.total("rdma_bytes") == result.total("tcp_connections_total") == 0, result
 
 
 @pytest.mark.heavy

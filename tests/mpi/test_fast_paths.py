@@ -19,6 +19,7 @@ def test_every_short_message_takes_a_ring_whose_reader_stays_awake(mpi):
     mpi.run("programs/counters", "rings", settings={"BACKGROUND": "off", "YIELD": "off"})
 
 
+@mark.alone
 def test_blocking_receives_skip_the_queues(mpi):
     mpi.run("programs/blocking", "all", ranks=3)
     # The thread would queue what arrives while the receiver is away.
@@ -34,6 +35,7 @@ def test_merging_and_rings_can_be_turned_off(mpi):
     assert result.total("merged_messages") == result.total("ring_writes") == 0
 
 
+@mark.alone
 def test_sends_arrive_while_the_sender_computes(mpi):
     """Every job proves arrival. The time limit need hold in only one of a few, as the machine may be busy."""
     best = {}

@@ -15,7 +15,8 @@ def observe(mpi, flags, spelling="FERRY", **options):
     """Runs a job with some flags on, checks the two that concern connections, and returns its figures."""
     env = {f"MPIR_CVAR_NEMESIS_{spelling}_{flag}": "1" for flag in flags} | options.pop("env", {})
     # A close that must come gets all the time it needs; one that must not is watched for a while.
-    seconds = 0.7 if "BULK_DISCONNECT" in flags else 20
+    # Soft-RoCE's closed queue pairs are kept for 2 s.
+    seconds = {"verbs": 3}.get(mpi.transport, 0.7) if "BULK_DISCONNECT" in flags else 20
     result = mpi.run("programs/flags", "observe", seconds, ranks=RANKS, env=env, **options)
     seen = {}
     for name, value in re.findall(r"(\w+)=(-?\d+)", result.stdout):

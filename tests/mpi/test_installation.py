@@ -1,30 +1,19 @@
 """The installed MPICH as build systems see it, and what the commands that make it refuse."""
 
-import os
 import re
-import subprocess
 
 import pytest
 from pytest import mark
 
-from harness import MPICH, ROOT
+from commands import attempt, from_ci_library, output_of
+from harness import MPICH, ROOT, built
+from open_mpi import PREFIX as OPEN_MPI
 
 pytestmark = mark.tcp
 
 HERE = ROOT / "tests/mpi"
 C_SOURCE = ["-I", HERE, HERE / "programs/traffic.c"]
 PATCHES = sorted((ROOT / "c_shim/patches").glob("*.patch"))
-
-
-def attempt(*words, timeout=120, **env):
-    words = [str(word) for word in words]
-    return subprocess.run(words, env=os.environ | env, capture_output=True, text=True, timeout=timeout)
-
-
-def output_of(*words, **env):
-    done = attempt(*words, **env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def assert_runs_on_ferry(mpi, program, **options):
@@ -69,6 +58,58 @@ def test_cmake(mpi, tmp_path):
     output_of("cmake", "-S", HERE / "linking", "-B", tmp_path / "build", f"-DMPI_HOME={MPICH}")
     output_of("cmake", "--build", tmp_path / "build")
     assert_runs_on_ferry(mpi, tmp_path / "build/program")
+
+
+def in_module(prefix, name):
+    """The words that run a command after `module load`."""
+    script = 'eval "$(MODULEPATH=$0 modulecmd sh load "$1")"; shift; exec "$@"'
+    return ["sh", "-c", script, prefix / "share/modulefiles", name]
+
+
+def test_the_module_of_mpich():
+    script = "command -v mpicc; pkg-config --variable prefix mpich; echo $LD_LIBRARY_PATH; echo $MANPATH"
+    found = output_of(
+        *in_module(MPICH, "ferry/mpich"), "sh", "-c", script, LD_LIBRARY_PATH="/a", MANPATH="/b"
+    )
+    # An empty entry stands for the system's manual pages.
+    assert found.split() == [f"{MPICH}/bin/mpicc", f"{MPICH}", f"{MPICH}/lib:/a", f"{MPICH}/share/man:/b:"]
+
+
+def test_the_module_of_open_mpi():
+    launch = [
+        "mpiexec.openmpi",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--mca",
+        "plm",
+        "isolated",
+        "-n",
+        2,
+    ]
+    program = [built("openmpi/programs/datatypes"), "lower_bounds"]
+    done = attempt(*in_module(OPEN_MPI, "ferry/openmpi"), *launch, *program, OMPI_MCA_mtl_ferry_stats=1)
+    assert done.returncode == 0 and re.search("ferry_shm_messages=[1-9]", done.stderr), done
+
+
+@mark.parametrize(
+    ("prefix", "tool"), [(MPICH, "ferry-info"), (MPICH, "ferry-run"), (OPEN_MPI, "ferry-info")], ids=str
+)
+def test_a_manual_page_has_every_word_of_the_help(prefix, tool):
+    page = (prefix / f"share/man/man1/{tool}.1").read_text()
+    words = set(
+        re.findall(r"[\w-]+", page.replace(r"\-", "-").replace(r"\(aq", "'").replace(r"\(ga", "`").lower())
+    )
+    assert set(re.findall(r"[\w-]+", output_of(prefix / "bin" / tool, "--help").lower())) - words == {"usage"}
+
+
+def test_any_prefix_stays_text_in_c_and_in_a_module(tmp_path):
+    prefix = "/a b/\"'\\n ??/ $HOME [exit] {é`%s\n1"
+    (tmp_path / "show.c").write_text("#include <stdio.h>\nint main(void) { fputs(PREFIX, stdout); }\n")
+    literal = from_ci_library("c_string", prefix)
+    output_of("cc", "-trigraphs", f"-DPREFIX={literal}", tmp_path / "show.c", "-o", tmp_path / "show")
+    assert output_of(tmp_path / "show") == prefix
+    (tmp_path / "show.tcl").write_text(f"puts -nonewline {from_ci_library('tcl_string', prefix)}")
+    assert output_of("tclsh", tmp_path / "show.tcl") == prefix
 
 
 def contents(folder):
@@ -144,3 +185,16 @@ def test_graft_refuses_another_folder(refusal, tmp_path):
 def test_install_refuses_a_prefix_with_a_space(refusal, tmp_path):
     message = refusal("install", "--prefix", tmp_path / "my mpich")
     assert "space" in message and "my mpich" in message
+
+
+@mark.parametrize(
+    ("words", "cause"),
+    [
+        (["rpm"], "unknown argument rpm"),
+        (["--output"], "--output needs a value"),
+        (["--mpich-source", "absent.tar.gz"], "absent.tar.gz is not a file"),
+        (["--output=/dev/null/dist"], "cannot write to /dev/null/dist"),
+    ],
+)
+def test_deb_names_bad_input(refusal, words, cause):
+    assert cause in refusal("deb", *words)

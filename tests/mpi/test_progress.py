@@ -44,6 +44,7 @@ def figures(name, result):
 
 
 @everywhere
+@mark.alone
 def test_messages_land_while_ranks_compute(job):
     result = job("background", "large,after_traffic,derived,idle", 2 if job.wire == "verbs" else 16)
     assert result.total("background_rounds") > 0 and result.log("warn") == []
@@ -66,6 +67,7 @@ def test_the_thread_can_be_turned_off(job):
 
 @everywhere
 @mark.parametrize("threads", [[], ["threads"]], ids=["single", "multiple"])
+@mark.alone
 def test_every_blocking_call_sleeps_until_there_is_news(job, threads):
     result = job("sleeping", "every_wait,woken_by_message", *threads, settings={"SPIN": "50us"})
     assert result.total("sleeps") >= 8
@@ -74,12 +76,14 @@ def test_every_blocking_call_sleeps_until_there_is_news(job, threads):
 
 
 @on_the_host
+@mark.alone
 def test_threads_wake_each_other(job):
     result = job("sleeping", "woken_by_own_send,many_sleepers", "threads", settings={"SPIN": "0"})
     assert min(figures("late", result)) < 0.005 and result.total("sleeps") > 100, result
 
 
 @over_tcp
+@mark.alone
 def test_a_generalized_request_ends_a_sleep(job):
     result = job("sleeping", "woken_by_generalized_request", "threads", settings={"SPIN": "50us"})
     assert min(figures("late", result)) < 0.005 and result.total("sleeps") > 0, result

@@ -36,6 +36,14 @@ def test_with_neighbours(mpi, flavour, cliques):
 
 
 @mark.tcp
+@mark.parametrize("setting,ways", [("auto", (True, True)), ("on", (True, False)), ("off", (False, True))])
+def test_only_auto_tries_both_ways_to_a_neighbour(mpi, setting, ways):
+    result = mpi.run(PROGRAM, "long_batches", "created", cliques=1, settings={"SINGLE_COPY": setting})
+    direct = result.total("window_direct_bytes")
+    assert (direct > 0, direct < 16 * WINDOW_BYTES) == ways
+
+
+@mark.tcp
 def test_a_target_that_was_never_contacted(mpi):
     result = mpi.run(PROGRAM, "targets_compute", "created", ranks=8)
     assert result.total("background_rounds") > 0
@@ -43,7 +51,8 @@ def test_a_target_that_was_never_contacted(mpi):
 
 @mark.tcp
 def test_without_the_thread_a_rank_that_polls_serves_others(mpi):
-    result = mpi.run(PROGRAM, "polling,atomicity", "created", ranks=3, settings={"BACKGROUND": "off"})
+    scenarios = "polling,flushing,atomicity"
+    result = mpi.run(PROGRAM, scenarios, "created", ranks=3, settings={"BACKGROUND": "off"})
     assert result.total("window_operations") > 0 == result.total("background_rounds")
 
 

@@ -9,14 +9,15 @@ use std::rc::Rc;
 use ferry::card::Card;
 use ferry::memory::{Lease, ReceiveBuffer, SendBuffer, Span};
 use ferry::stats::Stats;
-use ferry::transport::link::{Links, Tuning, Write};
+use ferry::transport::link::{Links, Write};
 use ferry::transport::mailbox::Mailboxes;
 use ferry::transport::*;
 
-use crate::device::{Devices, Pinned};
+use crate::device::{Devices, KEY_BITS, Pinned};
 use crate::fabric::{Carrier, End, Fabric, Phase};
 use crate::plan::Plan;
 use crate::segment::MadeUpSegment;
+use crate::station::Station;
 use crate::wire::MadeUpWire;
 
 pub struct Adapter {
@@ -24,7 +25,9 @@ pub struct Adapter {
     fabric: Rc<RefCell<Fabric>>,
     devices: Rc<RefCell<Devices>>,
     plan: Plan,
-    links: Links<MadeUpWire>,
+    station: Station,
+    /// The links that the engine has heard are open.
+    open_links: Vec<PeerId>,
     mailboxes: Mailboxes<MadeUpSegment>,
     /// Whether it has gone to sleep, and done nothing since.
     has_slept: bool,
@@ -41,9 +44,7 @@ pub struct Adapter {
 impl Adapter {
     pub fn new(rank: usize, fabric: Rc<RefCell<Fabric>>) -> Self {
         let (plan, devices) = (fabric.borrow().plan.clone(), Rc::clone(&fabric.borrow().devices));
-        let tuning =
-            Tuning { credits: plan.credits as u32, rings: plan.rings, busy_chunks: plan.busy_chunks };
-        let links = Links::new(MadeUpWire::new(rank, Rc::clone(&devices), &plan), tuning);
+        let station = Station::new(rank, &devices, &plan);
         let mailboxes = Mailboxes::new(fabric.borrow().segments[rank].clone(), plan.layout);
         let (has_slept, appended, socket_room, inbox, reading, clock, window_key) = Default::default();
         Self {
@@ -51,7 +52,8 @@ impl Adapter {
             fabric,
             devices,
             plan,
-            links,
+            station,
+            open_links: Vec::new(),
             mailboxes,
             has_slept,
             appended,
@@ -64,7 +66,7 @@ impl Adapter {
     }
 
     pub fn links(&mut self) -> &mut Links<MadeUpWire> {
-        &mut self.links
+        &mut self.station.links
     }
 
     pub fn mailboxes(&mut self) -> &mut Mailboxes<MadeUpSegment> {
@@ -84,12 +86,15 @@ impl Adapter {
     pub fn is_woken(&self) -> bool {
         let fabric = self.fabric.borrow();
         let has_socket_news = |(index, end): (usize, &End)| {
-            let is_quiet =
-                end.phase == Phase::Open && end.carrier != Carrier::Socket && !fabric.ends[index ^ 1].is_cut;
+            let is_quiet = end.phase == Phase::Open
+                && end.carrier != Carrier::Socket
+                && !fabric.ends[index ^ 1].is_cut
+                && !end.peer.is_some_and(|it| self.station.links.is_calling(it));
             end.rank == self.rank && end.phase != Phase::Released && !is_quiet
         };
         !fabric.segments[self.rank].is_asleep.get()
             || self.devices.borrow().is_woken(self.rank)
+            || self.station.is_due()
             || !fabric.signals[self.rank].is_empty()
             || fabric.ends.iter().enumerate().any(has_socket_news)
     }
@@ -180,19 +185,45 @@ impl Adapter {
 
     fn with_links<R>(&mut self, act: impl FnOnce(&mut Links<MadeUpWire>, &mut Signals) -> R) -> R {
         self.settle();
-        act(&mut self.links, &mut self.fabric.borrow_mut().signals[self.rank])
+        let result = act(&mut self.station.links, &mut self.fabric.borrow_mut().signals[self.rank]);
+        self.note_links();
+        result
     }
 
-    /// Gives an end its channel or its slot. Both ends have one before either opens.
+    fn note_links(&mut self) {
+        self.station.note_state();
+        for end in self.fabric.borrow_mut().ends.iter_mut().filter(|end| end.rank == self.rank) {
+            end.sent = end
+                .peer
+                .and_then(|peer| self.station.links.wire().taps.get(&peer.0))
+                .map_or(0, |tap| tap.bytes);
+        }
+    }
+
+    fn keys(&self, region: usize) -> Keys {
+        let key =
+            |rail| if rail < self.plan.rails.into() { (rail << KEY_BITS | region) as u32 } else { u32::MAX };
+        Keys(std::array::from_fn(key))
+    }
+
+    /// Gives an end its link or its slot. Both ends have one before either opens.
     fn equip(&mut self, peer: PeerId) {
         let fabric = &mut *self.fabric.borrow_mut();
         let Some(index) = fabric.find(self.rank, peer) else { return };
         match fabric.ends[index].carrier {
             Carrier::Socket => {}
             Carrier::Link => {
-                self.devices.borrow_mut().create(index, self.rank, peer);
-                self.links.add(peer, index);
-                self.links.connected(peer, self.plan.credits as u32, self.plan.max_message);
+                let card = self.devices.borrow().cables.card(fabric.ends[index ^ 1].rank);
+                match &fabric.ends[index ^ 1].greeting {
+                    Some(theirs) => self.station.admit(peer, theirs),
+                    None if self.station.links.dial(peer, &card, Caller::Port { tag: 0 }).is_ok() => {}
+                    None => {
+                        return [index, index ^ 1]
+                            .into_iter()
+                            .for_each(|it| fabric.ends[it].carrier = Carrier::Socket);
+                    }
+                }
+                fabric.ends[index].greeting = Some(self.station.links.greeting(peer));
             }
             Carrier::Mailbox => match self.mailboxes.reserve() {
                 Some(slot) => fabric.ends[index].slot = slot,
@@ -204,9 +235,7 @@ impl Adapter {
     }
 
     fn open(&mut self, peer: PeerId) {
-        if self.link_end(peer).is_some() {
-            return self.with_links(|links, signals| links.open(peer, signals));
-        }
+        self.open_links.extend(self.station.links.knows(peer).then_some(peer));
         let fabric = &mut *self.fabric.borrow_mut();
         if let Some(index) =
             fabric.find(self.rank, peer).filter(|&it| fabric.ends[it].carrier == Carrier::Mailbox)
@@ -231,18 +260,24 @@ impl Adapter {
         len: usize,
         is_exposed: bool,
     ) -> Option<Region> {
-        self.link_end(peer)?;
-        let start = address.filter(|_| !self.fabric.borrow_mut().chance(self.plan.refusal_share))?;
+        let start = address.filter(|_| {
+            self.station.links.has_bundle(peer) && !self.fabric.borrow_mut().chance(self.plan.refusal_share)
+        })?;
         let pinned = Pinned { rank: self.rank, peer: Some(peer), addresses: start..start + len, is_exposed };
-        let key = self.devices.borrow_mut().regions.insert(pinned) as u32;
-        Some(Region { start: Remote { address: start as u64, key }, len, lease: Lease(key) })
+        let key = self.devices.borrow_mut().regions.insert(pinned);
+        Some(Region {
+            start: Remote { address: start as u64, keys: self.keys(key) },
+            len,
+            lease: Lease(key as u32),
+        })
     }
 
     /// Runs something on a peer's end, if that is open.
     fn with_end<R>(&self, peer: PeerId, act: impl FnOnce(&mut Fabric, usize) -> Option<R>) -> Option<R> {
         let fabric = &mut *self.fabric.borrow_mut();
-        let is_open = |end: &End| {
-            end.phase == Phase::Open && (end.carrier != Carrier::Mailbox || end.flushed.is_some())
+        let is_open = |end: &End| match end.carrier {
+            Carrier::Link => self.open_links.contains(&peer),
+            carrier => end.phase == Phase::Open && (carrier == Carrier::Socket || end.flushed.is_some()),
         };
         let index = fabric.find(self.rank, peer).filter(|&index| is_open(&fabric.ends[index]))?;
         act(fabric, index)
@@ -304,7 +339,7 @@ impl Transport for Adapter {
                     if fabric.ends[own].phase != Phase::Calling || self.rank < fabric.ends[index ^ 1].rank {
                         return;
                     }
-                    self.links.release(peer);
+                    self.station.release(peer);
                     fabric.release(own);
                     fabric.calls_given_up += 1;
                 }
@@ -317,7 +352,9 @@ impl Transport for Adapter {
     }
 
     fn release(&mut self, peer: PeerId) {
-        self.with_links(|links, _| links.release(peer));
+        self.settle();
+        self.station.release(peer);
+        self.open_links.retain(|&other| other != peer);
         self.mailboxes.release(peer);
         let fabric = &mut *self.fabric.borrow_mut();
         fabric.release(fabric.find(self.rank, peer).expect("a connection was released twice"));
@@ -325,7 +362,9 @@ impl Transport for Adapter {
 
     fn poll(&mut self, _: Look) {
         let has_slept = self.has_slept;
-        self.with_links(Links::poll);
+        self.settle();
+        self.station.poll(&mut self.fabric.borrow_mut().signals[self.rank]);
+        self.note_links();
         self.poll_mailboxes(has_slept);
         let fabric = &mut *self.fabric.borrow_mut();
         let (count, first) = (fabric.ends.len(), fabric.rng.usize(..1000));
@@ -335,11 +374,17 @@ impl Transport for Adapter {
             }
             let is_dry = fabric.has_run_dry(index);
             let is_readable = !fabric.ends[index ^ 1].output.arrived.is_empty() || fabric.chance(5);
+            let theirs = fabric.ends[index ^ 1].greeting.clone();
             let (end, signals) = (&mut fabric.ends[index], &mut fabric.signals[self.rank]);
             match (end.phase, end.peer) {
-                // As the socket beside a link or a mailbox shows it.
-                (Phase::Open, Some(peer)) if end.carrier == Carrier::Link && is_dry => {
-                    self.links.hang_up(peer, "the other end has gone".into(), signals);
+                (Phase::Open, Some(peer)) if self.station.links.is_calling(peer) => {
+                    self.station.admit(peer, &theirs.expect("it has been admitted"))
+                }
+                // As a call to its listener, or the socket beside a mailbox, shows it.
+                (_, Some(peer)) if end.carrier == Carrier::Link && is_dry => {
+                    self.station.links.hang_up(peer, "the other end has gone".into(), signals);
+                    self.station.note_state();
+                    fabric.cut(index);
                 }
                 (Phase::Open, Some(peer)) if end.flushed.is_some() && is_dry => {
                     self.mailboxes.hang_up(peer, "the other end has gone".into(), signals);
@@ -370,6 +415,11 @@ impl Transport for Adapter {
         if let Signal::Opened(peer) = signal {
             self.open(peer);
         }
+        self.devices.borrow_mut().tally.extend(match signal {
+            Signal::Unwritten { .. } => Some("write that is streamed instead"),
+            Signal::Unreached { .. } => Some("reach that is done again"),
+            _ => None,
+        });
         Some(signal)
     }
 
@@ -382,7 +432,7 @@ impl Transport for Adapter {
         assert!(self.inbox.is_empty(), "a read before the inbox was cleared");
         if let Some(index) = self.link_end(peer) {
             self.with_links(|links, signals| links.read(peer, signals));
-            return self.note_read(index, self.links.inbox().into());
+            return self.note_read(index, self.station.links.inbox().into());
         } else if let Some(index) = self.mailbox_end(peer) {
             self.settle();
             self.mailboxes.read(peer, &mut self.fabric.borrow_mut().signals[self.rank]);
@@ -413,22 +463,23 @@ impl Transport for Adapter {
         let current = self.mailboxes.inbox();
         assert!(current.is_empty() || current == self.inbox, "a buffer was reused while it was being read");
         self.inbox.clear();
-        self.links.clear_inbox();
+        self.station.links.clear_inbox();
         self.mailboxes.clear_inbox();
     }
 
     fn terms(&self, peer: PeerId) -> Option<Terms> {
-        let is_shared_memory =
-            self.with_end(peer, |fabric, index| Some(fabric.ends[index].carrier == Carrier::Mailbox))?;
-        Some(Terms { eager_limit: self.plan.eager_limit, is_shared_memory })
+        let carrier = self.with_end(peer, |fabric, index| Some(fabric.ends[index].carrier))?;
+        Some(Terms {
+            eager_limit: self.plan.eager_limit,
+            is_shared_memory: carrier == Carrier::Mailbox,
+            checkpoint_interval: (carrier == Carrier::Socket).then_some(self.plan.checkpoint_interval),
+        })
     }
 
     fn send_short(&mut self, peer: PeerId, header: &[u8; HEADER_LEN], body: &[u8]) -> Short {
         self.settle();
         let (index, short) = match (self.link_end(peer), self.mailbox_end(peer)) {
-            (Some(index), _) => {
-                (index, self.with_links(|links, signals| links.send_short(peer, header, body, signals)))
-            }
+            (Some(index), _) => (index, self.with_links(|links, _| links.send_short(peer, header, body))),
             (_, Some(index)) => (index, self.mailboxes.send_short(peer, header, body)),
             _ => return Short::Refused,
         };
@@ -444,9 +495,10 @@ impl Transport for Adapter {
         self.settle();
         if let Some(index) = self.link_end(peer) {
             let room =
-                self.links.append(peer, least, most, &mut self.fabric.borrow_mut().signals[self.rank])?;
-            self.appended = Some((&raw const *room, index));
-            return Some(room);
+                self.with_links(|links, _| links.append(peer, least, most).map(|room| &raw mut *room))?;
+            self.appended = Some((room.cast_const(), index));
+            // SAFETY: the room is in the pool, which nothing else uses before the next call.
+            return Some(unsafe { &mut *room });
         } else if let Some(index) = self.mailbox_end(peer) {
             let room = self.mailboxes.append(peer, least, most)?;
             assert!((least..=most).contains(&room.len()));
@@ -485,7 +537,7 @@ impl Transport for Adapter {
             return self.mailboxes.flush(peer);
         }
         match self.link_end(peer) {
-            Some(_) => self.with_links(|links, signals| links.flush(peer, signals)),
+            Some(_) => self.with_links(|links, _| links.flush(peer)),
             None => self.with_end(peer, |fabric, index| Some(fabric.flush(index))) == Some(true),
         }
     }
@@ -496,7 +548,7 @@ impl Transport for Adapter {
             let End { output, carrier, .. } = &fabric.ends[index];
             Some(match carrier {
                 Carrier::Socket => output.unsent().start as u64..(output.unsent().end + unsettled) as u64,
-                Carrier::Link => self.links.output(peer),
+                Carrier::Link => self.station.links.output(peer),
                 Carrier::Mailbox => self.mailboxes.output(peer),
             })
         });
@@ -505,7 +557,7 @@ impl Transport for Adapter {
 
     fn drain(&mut self, peer: PeerId) -> bool {
         if self.link_end(peer).is_some() {
-            return self.with_links(|links, signals| links.drain(peer, signals));
+            return self.with_links(|links, _| links.drain(peer));
         }
         self.flush(peer)
             && self.with_end(peer, |fabric, index| Some(fabric.ends[index].output.flying.is_empty()))
@@ -519,7 +571,7 @@ impl Transport for Adapter {
     }
 
     fn add_stats(&self, stats: &mut Stats) {
-        self.links.add_stats(stats);
+        self.station.links.add_stats(stats);
         self.mailboxes.add_stats(stats);
     }
 }
@@ -566,11 +618,11 @@ impl RemoteMemory for Adapter {
         self.with_links(|links, signals| links.write_remote(peer, write, signals));
     }
 
-    fn open_window(&mut self, _: u16, span: Span) -> Option<u32> {
+    fn open_window(&mut self, _: u16, span: Span) -> Option<Keys> {
         let pinned = Pinned { rank: self.rank, peer: None, addresses: span.addresses(), is_exposed: true };
         let is_allowed = !self.fabric.borrow_mut().chance(self.plan.refusal_share);
         self.window_key = is_allowed.then(|| self.devices.borrow_mut().regions.insert(pinned));
-        self.window_key.map(|key| key as u32)
+        self.window_key.map(|key| self.keys(key))
     }
 
     fn close_window(&mut self, _: u16) {
@@ -582,6 +634,6 @@ impl RemoteMemory for Adapter {
     }
 
     fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
-        self.link_end(peer).is_some() && self.with_links(|links, _| links.reach(peer, reach, near))
+        self.link_end(peer).is_some() && self.with_links(|links, _| links.reach(peer, reach, near)).is_some()
     }
 }

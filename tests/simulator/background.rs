@@ -30,6 +30,7 @@ impl World {
     /// Every rank computes, and its thread sleeps whenever it may. Nothing must be left that a round could do.
     pub fn compute_until_rest(&mut self) {
         let living = self.living();
+        self.mend();
         let mut is_asleep = vec![false; self.plan.ranks];
         for _ in 0..MAX_ROUNDS {
             let before = self.fabric.borrow().total_motion();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use fastrand::Rng;
+use ferry::transport::link::Greeting;
 use ferry::transport::{PeerId, Signal, Signals};
 
 use crate::device::{Devices, MAX_DELAY};
@@ -39,6 +40,9 @@ pub struct End {
     /// For a mailbox: its slot in this end's segment, and once it has been added, how many bytes it has flushed.
     pub slot: u16,
     pub flushed: Option<usize>,
+    /// For a link: what its other end must know, and how many bytes it has sent.
+    pub greeting: Option<Greeting>,
+    pub sent: usize,
     /// Nothing more gets through from this end.
     pub is_cut: bool,
     /// Only a socket carries its bytes in this. The others are merely tapped.
@@ -101,6 +105,8 @@ impl Fabric {
             carrier,
             slot: 0,
             flushed: None,
+            greeting: None,
+            sent: 0,
             is_cut: false,
             output: Stream::default(),
         }));
@@ -115,7 +121,6 @@ impl Fabric {
         if !std::mem::replace(&mut end.is_cut, true) {
             let survivors = end.output.flying.drain(..).flatten().take(self.rng.usize(..100));
             end.output.arrived.extend(Some(survivors.collect::<Vec<_>>()).filter(|it| !it.is_empty()));
-            self.devices.borrow_mut().cut(index);
             self.motion += 1;
         }
     }
@@ -132,6 +137,7 @@ impl Fabric {
     /// Ends a dead rank's connections, and refuses the calls that come later.
     pub fn bury(&mut self, rank: usize) {
         self.is_dead[rank] = true;
+        self.devices.borrow_mut().bury(rank);
         for index in 0..self.ends.len() {
             if self.ends[index].rank == rank {
                 self.release(index);
@@ -168,7 +174,10 @@ impl Fabric {
             (1, Phase::Calling, _) => self.ends[index].phase = Phase::Ringing,
             (0, Phase::Calling, Phase::Admitted) | (1, Phase::Admitted, Phase::Open) => {
                 self.ends[index].phase = Phase::Open;
-                self.signal(index, Signal::Opened);
+                // A link opens when it is ready.
+                if self.ends[index].carrier != Carrier::Link {
+                    self.signal(index, Signal::Opened);
+                }
             }
             _ => return None,
         }
@@ -193,6 +202,13 @@ impl Fabric {
         self.devices.borrow_mut().advance(ticks);
     }
 
+    /// Now and then fails a port or a channel, which no operation may notice.
+    pub fn upset(&mut self) {
+        if self.rng.u16(..1000) < self.plan.upsets {
+            self.devices.borrow_mut().upset();
+        }
+    }
+
     pub fn total_motion(&self) -> u64 {
         self.motion + self.devices.borrow().motion
     }
@@ -202,7 +218,7 @@ impl Fabric {
         let end = &self.ends[index];
         match end.carrier {
             Carrier::Socket => end.output.unsent().start,
-            Carrier::Link => self.devices.borrow().stream_bytes_posted(index),
+            Carrier::Link => end.sent,
             Carrier::Mailbox => end.flushed.unwrap_or(0),
         }
     }

@@ -57,6 +57,9 @@ fn linked_pair(eager_limit: usize, rings: usize) -> (Rc<RefCell<Fabric>>, [Rank;
         eager_limit,
         verbs_share: 100,
         refusal_share: 30,
+        bundles: 1,
+        mishaps: 0,
+        upsets: 0,
         ..roomy
     };
     let fabric = Rc::new(RefCell::new(Fabric::new(plan, rng)));

@@ -9,14 +9,18 @@
 mod actions;
 mod adapter;
 mod background;
+mod cables;
 mod device;
 mod events;
 mod fabric;
 mod flood;
 mod model;
+mod paths;
 mod plan;
 mod program;
 mod segment;
+mod sockets;
+mod station;
 mod stream;
 mod window_model;
 mod window_script;
@@ -31,7 +35,8 @@ use world::{Tally, World};
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
 /// A run of the usual seeds that never saw one of these would prove less than it seems to.
-const EXPECTED: [&str; 45] = [
+const EXPECTED: [&str; 62] = [
+    "answered checkpoint",
     "background round beside a packet handler",
     "broken connection",
     "busy background round",
@@ -41,23 +46,35 @@ const EXPECTED: [&str; 45] = [
     "cancel too late",
     "cancelled send",
     "cancelled send to self",
+    "chunk by datagram",
+    "chunk through a socket",
     "close that allows another call",
     "copied send",
     "credit without a chunk",
     "crossed call",
+    "datagram with no buffer",
     "death",
+    "demotion",
     "direct receive",
+    "fail-back",
+    "fail-over from a port that is down",
+    "fail-over from a route",
+    "failed channel",
     "failed matched receive",
     "failed posted receive",
     "failed send",
     "held send",
     "last close",
+    "late write that is kept out",
     "lifted throttle",
+    "lost packet",
     "matched probe",
     "message held for want of room",
     "message through a mailbox",
     "message to self",
+    "narrow path",
     "notice about a ring",
+    "overtaken packet",
     "packet",
     "parked packet",
     "pushed piece",
@@ -65,6 +82,8 @@ const EXPECTED: [&str; 45] = [
     "recalled payload",
     "receive",
     "receiver not ready",
+    "repeated packet",
+    "resent packet",
     "revoked receive",
     "ring write",
     "round slept through",
@@ -72,11 +91,13 @@ const EXPECTED: [&str; 45] = [
     "short send",
     "sleep that is woken",
     "sleep that nothing ends",
+    "stripe",
     "torn ring write",
     "truncated receive",
     "wait for a buffer",
     "wait for credit",
     "wait for the request pool",
+    "write that is streamed instead",
 ];
 
 fn chosen_seeds() -> Option<Range<u64>> {

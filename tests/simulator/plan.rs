@@ -1,5 +1,7 @@
 //! What a seed fixes for a whole run. Each seed leaves some features out, so that others get to go deep.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use ferry::transport::mailbox::Layout;
 
@@ -19,6 +21,8 @@ pub struct Plan {
     pub max_size: usize,
 
     pub eager_limit: usize,
+    /// For sockets.
+    pub checkpoint_interval: u32,
     /// Send buffers, which a rank's connections share, and the most bytes in one of a socket's.
     pub buffers: usize,
     pub max_chunk: usize,
@@ -35,6 +39,23 @@ pub struct Plan {
     pub max_message: usize,
     pub rings: usize,
     pub busy_chunks: u32,
+    pub bundles: usize,
+    pub stripe: usize,
+    pub allows_sockets: bool,
+    pub timeout: Duration,
+
+    /// Each rank's ports, whether only some pairs of them meet, and the largest packet that they and the paths take.
+    pub rails: u8,
+    pub has_separate_fabrics: bool,
+    pub mtu: u32,
+    pub path_mtu: u32,
+    /// In percent, for each of: a packet is lost, repeated, overtaken or refused; a channel cannot be made.
+    pub mishaps: u8,
+    /// In thousandths: the steps at which a port or a channel fails, or all are mended.
+    pub upsets: u16,
+    /// The steps for which a channel tries with no path, and the most time that one takes.
+    pub retries: u32,
+    pub tick: Duration,
     pub layout: Layout,
     /// In percent: connections that go through mailboxes; of the rest, those that go over a link and not a socket;
     /// and registrations and fetches that are refused.
@@ -77,6 +98,18 @@ impl Plan {
             max_message,
             rings: pick(rng, &[0, 1, 4, 4]),
             busy_chunks: pick(rng, &[1, 3, 16]),
+            bundles: pick(rng, &[0, 1, 1, 2, 64, 64]),
+            stripe: 1 + max_size / pick(rng, &[4, 16]),
+            allows_sockets: rng.bool(),
+            timeout: Duration::from_secs(1_000_000),
+            rails: pick(rng, &[1, 2, 2, 3]),
+            has_separate_fabrics: rng.bool(),
+            mtu: pick(rng, &[256, 1024, 4096]).max(if max_size > 1000 { 1024 } else { 0 }),
+            path_mtu: pick(rng, &[512, 4096, 4096]),
+            mishaps: pick(rng, &[0, 0, 2, 10]),
+            upsets: pick(rng, &[0, 10, 40]),
+            retries: pick(rng, &[0, 10, 200]),
+            tick: Duration::from_millis(pick(rng, &[4, 20, 100])),
             layout: Layout {
                 slots: pick(rng, &[4, 40]),
                 cells: pick(rng, &[1, 2, 12]),
@@ -85,6 +118,8 @@ impl Plan {
             mailbox_share: pick(rng, &[0, 0, 50, 100]),
             verbs_share: pick(rng, &[0, 50, 100, 100]),
             refusal_share: pick(rng, &[0, 30]),
+            // From a copy, which leaves the rest of each seed's run as it is.
+            checkpoint_interval: pick(&mut rng.clone(), &[1, 300, 1 << 20]),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use ferry::card::{Card, Secret};
+use ferry::card::Card;
 use ferry::config::Settings;
 use ferry::engine::{ANY, Block, Endpoint, Engine, Envelope, Host, Identity, Request};
 use ferry::memory::Buffer;
@@ -138,17 +138,7 @@ impl Program {
 /// The peer for a rank, which is called if it has none.
 pub fn reach(engine: &mut Rank, to: usize) -> PeerId {
     let peer = engine.host().links[to].peer.unwrap_or_else(|| {
-        let (secret, port, addresses) = (Secret([0; 16]), to as u16, Vec::new());
-        let card = Card {
-            secret,
-            host: 0,
-            port,
-            addresses,
-            listens_everywhere: true,
-            has_verbs: true,
-            local_socket: None,
-            notices: 0,
-        };
+        let card = Card { port: to as u16, ..Card::default() };
         let rank = engine.host().is_one_job.then_some(to as u32);
         engine.connect(Endpoint(to), rank, card, Caller::Port { tag: 0 })
     });

@@ -76,6 +76,7 @@ impl Stream {
         };
         self.control_frames.extend(match frame {
             Frame::Throttle(false) => Some("lifted throttle"),
+            Frame::CheckpointAnswer => Some("answered checkpoint"),
             Frame::Recalled { .. } => Some("recalled payload"),
             Frame::Pushed { .. } => Some("pushed piece"),
             _ => None,

@@ -11,6 +11,7 @@ use ferry::engine::frame::Action;
 use ferry::engine::window::{Completion, LockKind, Operation, Place, Route, Ticket, Tools, Windows};
 use ferry::engine::{Block, Fault, Receive, Request};
 use ferry::memory::Span;
+use ferry::transport::Keys;
 use ferry::transport::PeerId;
 
 use crate::adapter::Adapter;
@@ -28,7 +29,7 @@ pub struct Member {
     pub engine: Rank,
     pub memory: Vec<u8>,
     pub span: Span,
-    pub key: Option<u32>,
+    pub keys: Option<Keys>,
     /// Its memory, once every operation that has been started has taken effect.
     pub model: Vec<u8>,
     pub has_news: bool,
@@ -195,12 +196,12 @@ impl Script<'_> {
 
     fn start(&mut self, target: usize, access: &Access, expected: Option<Vec<u8>>) {
         let (peer, job) = (self.peer(target), &mut *self.job.borrow_mut());
-        let Member { span, key, .. } = job.members[target];
+        let Member { span, keys, .. } = job.members[target];
         let base = span.addresses().start as u64;
         let route = match (job.maps(self.rank, target), job.is_dynamic) {
             (true, _) => Route::Mapped(span),
             (false, true) => Route::Frames,
-            (false, false) => Route::Direct { base, key },
+            (false, false) => Route::Direct { base, keys: keys.unwrap_or(Keys::NONE) },
         };
         job.tally.add("operation on mapped memory", matches!(route, Route::Mapped(_)).into());
         let shift = |it: &Block| Block { offset: it.offset + if job.is_dynamic { base } else { 0 }, ..*it };
@@ -211,7 +212,7 @@ impl Script<'_> {
             && len <= 4096
             && let (windows, mut tools) = engine.windows()
             && windows
-                .try_put(&mut tools, WINDOW, peer, block.offset, &access.operand, key.is_some())
+                .try_put(&mut tools, WINDOW, peer, block.offset, &access.operand, keys.is_some())
                 .is_some()
         {
             return job.tally.note("put by the short cut");

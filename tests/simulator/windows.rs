@@ -15,7 +15,7 @@ use crate::program::Program;
 use crate::window_script::{Job, Member, Script, WINDOW};
 use crate::world::{MAX_ROUNDS, Tally};
 
-pub const EXPECTED: [&str; 17] = [
+pub const EXPECTED: [&str; 18] = [
     "byte past the stream",
     "call that fails for a death",
     "death",
@@ -25,6 +25,7 @@ pub const EXPECTED: [&str; 17] = [
     "fetched result",
     "operation on mapped memory",
     "put by the short cut",
+    "reach that is done again",
     "read of a window",
     "read under the lock",
     "refusal",
@@ -42,8 +43,8 @@ fn open(rank: usize, fabric: &Rc<RefCell<Fabric>>, len: usize, is_dynamic: bool)
     let mut exposed = if is_dynamic { Exposed::Dynamic(Default::default()) } else { Exposed::Fixed(span) };
     exposed.attach(span);
     engine.windows().0.open(WINDOW, exposed);
-    let key = engine.transport().open_window(WINDOW, span);
-    Member { engine, span, key, model: memory.clone(), memory, has_news: false, wait: None }
+    let keys = engine.transport().open_window(WINDOW, span);
+    Member { engine, span, keys, model: memory.clone(), memory, has_news: false, wait: None }
 }
 
 impl Job {
@@ -78,10 +79,22 @@ impl Job {
 pub fn run(seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
     let mut plan = Plan { is_one_job: true, ..Plan::draw(&mut rng) };
+    // Half of the runs go deep into reaches that fail.
+    if seed.is_multiple_of(2) {
+        plan = Plan {
+            verbs_share: 100,
+            mailbox_share: 0,
+            bundles: 64,
+            retries: 0,
+            upsets: plan.upsets.max(15),
+            ..plan
+        };
+    }
     let slot = pick(&mut rng, &[12, 12, 120, 120, 1200, 36_000]);
     for piece in [&mut plan.max_chunk, &mut plan.max_read, &mut plan.max_message] {
         *piece = (*piece).max(slot / 10);
     }
+    plan.stripe = plan.stripe.max(slot / 10);
     let (ranks, is_dynamic) = (plan.ranks, rng.u8(..4) == 0);
     let fabric = Rc::new(RefCell::new(Fabric::new(plan, rng.fork())));
     let members =
@@ -101,6 +114,11 @@ pub fn run(seed: u64) -> Tally {
             scripts[rank] = None;
         }
         let (rank, before) = (rng.usize(..ranks), fabric.borrow().total_motion());
+        if round < 5000 {
+            fabric.borrow_mut().upset();
+        } else if round % 300 == 1 {
+            fabric.borrow().devices.borrow_mut().mend();
+        }
         fabric.borrow_mut().stir(pick(&mut rng, &[30, 60, 100]));
         match &mut scripts[rank] {
             _ if fabric.borrow().is_dead[rank] => {}

@@ -13,7 +13,7 @@ use crate::model::{Fate, Model};
 use crate::plan::{Plan, pick};
 use crate::program::{Program, Purpose, Rank};
 
-pub const MAX_ROUNDS: usize = 100_000;
+pub const MAX_ROUNDS: usize = 20_000;
 
 /// How often each noteworthy thing has happened.
 #[derive(Debug, Default)]
@@ -67,8 +67,13 @@ impl World {
     pub fn run(mut self) -> Tally {
         let (has_faults, busyness) = (self.rng.u8(..3) == 0, pick(&mut self.rng, &[10, 25, 50]));
         let absence = pick(&mut self.rng, &[0, 30, 90]);
-        for _ in 0..self.plan.steps {
+        for step in 0..self.plan.steps {
+            // Otherwise most runs would end while their links were still opening.
+            if step == self.plan.steps / 4 && self.rng.bool() {
+                self.come_to_rest();
+            }
             let Some(rank) = self.rng.choice(self.living()) else { break };
+            self.fabric.borrow_mut().upset();
             match self.rng.u8(..100) {
                 0 if has_faults => self.inject_fault(rank),
                 1..5 => _ = self.work_in_background(rank),
@@ -116,11 +121,18 @@ impl World {
         self.fabric.borrow_mut().stir(percent);
     }
 
+    /// Links that may take sockets need no port.
+    pub fn mend(&mut self) {
+        if !self.plan.allows_sockets || self.rng.bool() {
+            self.fabric.borrow().devices.borrow_mut().mend();
+        }
+    }
+
     pub fn break_pair(&mut self, one: usize, other: usize) {
         (self.is_broken[one][other], self.is_broken[other][one]) = (true, true);
     }
 
-    /// Kills the rank, or breaks any one connection of the network as an error completion does.
+    /// Kills the rank, or breaks any one connection of the network as a lost host does.
     fn inject_fault(&mut self, rank: usize) {
         let fabric = Rc::clone(&self.fabric);
         let fabric = &mut *fabric.borrow_mut();
@@ -162,6 +174,7 @@ impl World {
     /// Runs every rank and the network until nothing moves any more.
     fn come_to_rest(&mut self) {
         let living = self.living();
+        self.mend();
         for _ in 0..MAX_ROUNDS {
             let before = self.fabric.borrow().total_motion();
             self.stir(100);
@@ -245,7 +258,7 @@ impl World {
             if fabric.ends_of(rank).all(|end| end.peer.is_none()) {
                 if !self.is_broken[rank].contains(&true) {
                     let free = engine.transport().mailboxes().free_buffers();
-                    assert_eq!(free, self.plan.layout.buffers.into(), "shared buffers went missing");
+                    assert_eq!(free, usize::from(self.plan.layout.buffers), "shared buffers went missing");
                 }
                 let links = engine.transport().links();
                 assert_eq!(links.outstanding(), 0, "part of the budget went missing");
@@ -255,8 +268,7 @@ impl World {
                     "send buffers went missing"
                 );
             }
-            let free_buffers = fabric.devices.borrow().free_buffers(rank);
-            assert_eq!(free_buffers, self.plan.receive_buffers, "receive buffers went missing");
+            assert!(fabric.devices.borrow().has_all_buffers(rank), "receive buffers went missing");
             assert_eq!((engine.audit(), engine.has_backlog()), (Ok(0), false), "rank {rank} is not idle");
             for end in fabric.ends_of(rank).filter(|end| end.peer.is_some()) {
                 assert!(self.plan.keeps_connections, "a connection was never released");
@@ -271,6 +283,9 @@ impl World {
             self.tally.add("message to self", stats.own_messages);
             self.tally.add("byte streamed", stats.streamed_bytes);
             self.tally.add("wait for the request pool", stats.request_stalls);
+            self.tally.add("promotion", stats.promotions);
+            self.tally.add("demotion", stats.demotions);
+            self.tally.add("resent packet", stats.resent_packets);
             self.tally.add("wait for credit", stats.credit_stalls);
             self.tally.add("wait for a buffer", stats.buffer_stalls);
         }

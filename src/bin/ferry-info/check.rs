@@ -3,15 +3,15 @@
 use ferry::config::{Config, PREFIX, Settings, TransportChoice};
 use ferry::memory::{Mapping, huge_page_size, locked_memory_limit};
 use ferry::report::Notices;
-use ferry::transport::link::chunk::BUFFER_LEN;
 use ferry::transport::mailbox::Layout;
 use ferry::transport::node::memory;
-use ferry::transport::verbs::{self, Unavailable};
+use ferry::transport::tcp::environment;
+use ferry::transport::verbs::{self, Unavailable, pool_bytes};
 use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 
 use crate::node::Node;
-use crate::sockets::{self, Tcp};
+use crate::sockets::Tcp;
 use crate::{loopback, neighbour};
 
 /// The kernel's own default for the hard limit. Anything lower is somebody's choice.
@@ -54,13 +54,32 @@ impl Topic {
 
 pub fn settings(config: &Config) -> Vec<Finding> {
     let topic = Topic("settings");
-    let errors = config.entries.iter().filter_map(|entry| entry.error.as_ref());
-    let errors = errors.map(|error| topic.failure(error, "correct it or unset it: MPI_Init stops at it"));
-    let warnings = config.warnings.iter().map(|text| topic.warning(text, "correct the name or unset it"));
-    let other_netmod = sockets::variable(&["MPIR_CVAR_NEMESIS_NETMOD"])
+    let errors =
+        config.errors().map(|error| topic.failure(error, "correct it or unset it: MPI_Init stops at it"));
+    let warnings = config.all_warnings().map(|text| topic.warning(text, "correct it or unset it"));
+    let other_netmod = environment::variable(&["MPIR_CVAR_NEMESIS_NETMOD"])
         .filter(|(_, netmod)| !["", "ferry", "mxm"].contains(&netmod.to_ascii_lowercase().as_str()))
         .map(|(name, netmod)| topic.warning(format!("{name}={netmod:?} does not select ferry"), "unset it"));
     errors.chain(warnings).chain(other_netmod).collect()
+}
+
+/// The findings in one sentence.
+pub fn verdict(findings: &[Finding]) -> String {
+    let topics = |level| {
+        let mut topics = Vec::from_iter(findings.iter().filter(|it| it.level == level).map(|it| it.topic));
+        topics.dedup();
+        Some(topics.join(", ")).filter(|it| !it.is_empty())
+    };
+    let transport = findings.iter().find(|it| it.topic == "transport").map_or("", |it| &it.text);
+    match (topics(Level::Failure), topics(Level::Warning)) {
+        (Some(topics), _) => format!("A job would FAIL on this node. See below: {topics}."),
+        (None, Some(topics)) => {
+            format!("A job would run on this node, but not as well as it could. See below: {topics}.")
+        }
+        (None, None) => {
+            format!("A job would run on this node: {transport}. ferry-fabric checks the paths to others.")
+        }
+    }
 }
 
 pub fn node(node: &Node) -> Vec<Finding> {
@@ -70,7 +89,10 @@ pub fn node(node: &Node) -> Vec<Finding> {
         transport,
         listener(&node.tcp),
         // A low limit may be the very reason that the chosen port did not open.
-        locked_memory(&node.settings, node.rdma.chosen.is_some()),
+        locked_memory(
+            &node.settings,
+            node.rdma.ports.iter().filter(|it| it.passed_over.is_none() || it.is_further_rail).count(),
+        ),
         descriptors(),
         huge_pages(&node.settings),
         registration_cache(&node.settings, uses_verbs),
@@ -87,7 +109,12 @@ fn transport(Node { settings, place, .. }: &Node) -> (Finding, Option<String>) {
         return (topic.ok(format!("TCP, as {PREFIX}TRANSPORT asks")), None);
     }
     let why = match verbs::open(settings, place, &mut Notices::default()) {
-        Ok(rail) => return (topic.ok(format!("verbs on {}", rail.name())), Some(rail.name())),
+        Ok(rails) => {
+            return (
+                topic.ok(format!("verbs on {}", rails.names().join(" and "))),
+                rails.names().into_iter().next(),
+            );
+        }
         Err(why) => why,
     };
     let repair = match why {
@@ -111,23 +138,19 @@ fn listener(tcp: &Tcp) -> Finding {
     let topic = Topic("listener");
     if let Some(error) = &tcp.error {
         return topic
-            .failure(error, "correct the variable or unset it: verbs connections start over TCP too");
+            .failure(error, "correct the variable or unset it: verbs connections need the listener too");
     }
     let addresses: Vec<_> = tcp.offered.iter().map(ToString::to_string).collect();
     let room = |(low, high)| format!(", with ports for {} ranks on this node", high - low + 1);
     topic.ok(format!("peers call {}{}", addresses.join(" or "), tcp.ports.map(room).unwrap_or_default()))
 }
 
-fn pool_bytes(settings: &Settings) -> usize {
-    (settings.send_buffers + settings.receive_buffers) * BUFFER_LEN
-}
-
-fn locked_memory(settings: &Settings, has_port: bool) -> Finding {
+fn locked_memory(settings: &Settings, ports: usize) -> Finding {
     let topic = Topic("locked memory");
     let Some(limit) = locked_memory_limit() else { return topic.ok("unlimited") };
-    let (kib, pools) = (limit >> 10, pool_bytes(settings));
+    let (kib, pools) = (limit >> 10, pool_bytes(settings) * ports);
     let remedy = format!("raise ulimit -l to unlimited: memlock {WHERE_LIMITS_ARE_SET} (LimitMEMLOCK)");
-    if !has_port {
+    if ports == 0 {
         topic.ok(format!("{kib} KiB, and TCP needs none"))
     } else if limit < pools {
         topic.warning(format!("{kib} KiB, less than the {} KiB that the pools want", pools >> 10), remedy)
@@ -142,7 +165,7 @@ fn locked_memory(settings: &Settings, has_port: bool) -> Finding {
 fn descriptors() -> Finding {
     let topic = Topic("descriptors");
     let (_, limit) = getrlimit(Resource::RLIMIT_NOFILE).expect("every process has this limit");
-    let text = format!("at most {limit}, and a rank needs one for each peer that it talks to");
+    let text = format!("at most {limit}, and a rank needs one for each peer on its node or over TCP");
     if limit >= USUAL_DESCRIPTORS {
         return topic.ok(text);
     }

@@ -1,6 +1,7 @@
 //! `ferry-info`: what ferry would do on this node, and whether it can.
 
 mod check;
+mod job;
 mod loopback;
 mod neighbour;
 mod node;
@@ -16,13 +17,13 @@ use ferry::config::{Config, Origin};
 use serde::Serialize;
 
 use check::{Finding, Level};
-use node::{Node, Rdma, Setting};
+use node::{Node, Rdma, Setting, SiteDefaults};
 use sockets::Tcp;
 
 const STATUSES: &str = "\
 Exit status:
   0  a job would run, with or without an RDMA device
-  1  a job would fail, or a setting is not valid
+  1  a job would fail, or a setting is not valid; with --job: the rank cannot be asked
   2  the command line is wrong, or the output cannot be written
   3  only with --check: a job would run, but slower than it could or not as its settings ask";
 const MISUSE: u8 = 2;
@@ -30,7 +31,7 @@ const MISUSE: u8 = 2;
 /// Shows the network and the settings that an MPI job would get from ferry on this node, and checks them.
 ///
 /// Run it with the job's environment and limits, as in `mpiexec -ppn 1 ferry-info --check`. With none of
-/// --devices, --settings and --check, it does all three.
+/// --devices, --settings and --check, it does all three. With --job, it asks a running rank why it waits.
 #[derive(Parser)]
 #[command(name = "ferry-info", version, after_help = STATUSES)]
 struct Options {
@@ -46,6 +47,9 @@ struct Options {
     /// Choose as this rank of the node would: ranks spread over equally good ports
     #[arg(long, value_name = "N", default_value_t = 0)]
     local_rank: usize,
+    /// Ask the rank with this process id what it waits for, and list its queues, locks and peers
+    #[arg(long, value_name = "PID", conflicts_with_all = ["devices", "settings", "check", "local_rank"])]
+    job: Option<u32>,
     /// Print one JSON object instead of text
     #[arg(long)]
     json: bool,
@@ -61,6 +65,11 @@ struct Options {
 struct Report {
     version: &'static str,
     host: String,
+    /// Only after a check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    verdict: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    site_defaults: Option<SiteDefaults>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rdma: Option<Rdma>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,7 +84,7 @@ struct Report {
 impl Report {
     fn new(options: &Options) -> Self {
         let wants_all = !(options.devices || options.settings || options.check);
-        let config = Config::from_environment();
+        let config = Config::for_tool();
         let node = Node::survey(&config, options.local_rank);
         // The findings repeat ferry's warnings, so its log is only for those who ask.
         if config.entries.iter().any(|it| it.spec.name.ends_with("_LOG") && it.origin != Origin::Default) {
@@ -83,17 +92,19 @@ impl Report {
         }
 
         let mut findings = check::settings(&config);
-        if wants_all || options.check {
+        let is_checked = wants_all || options.check;
+        if is_checked {
             findings.extend(check::node(&node));
         }
-        let shows_devices = wants_all || options.devices;
+        let (shows_devices, shows_settings) = (wants_all || options.devices, wants_all || options.settings);
         Self {
-            version: env!("CARGO_PKG_VERSION"),
+            version: ferry::VERSION,
             host: ferry::report::host_name(),
+            verdict: is_checked.then(|| check::verdict(&findings)),
+            site_defaults: SiteDefaults::new(&config.file).filter(|_| shows_settings),
             rdma: shows_devices.then_some(node.rdma),
             tcp: shows_devices.then_some(node.tcp),
-            settings: (wants_all || options.settings)
-                .then(|| config.entries.iter().map(Setting::from).collect()),
+            settings: shows_settings.then(|| config.entries.iter().map(Setting::from).collect()),
             status: findings.iter().map(|finding| finding.level).max().unwrap_or(Level::Ok),
             findings,
         }
@@ -111,19 +122,27 @@ fn print(text: &str, status: u8) -> ExitCode {
     }
 }
 
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("every key is a string") + "\n"
+}
+
 fn main() -> ExitCode {
     let options = Options::parse();
     if options.markdown {
         return print(&reference::markdown(), 0);
     } else if let Some(address) = options.read_parent {
         return neighbour::read_parent(address).into();
+    } else if let Some(process) = options.job {
+        return match job::ask(process) {
+            Ok(answer) => print(&if options.json { json(&answer.json) } else { answer.text }, 0),
+            Err(why) => {
+                let _ = writeln!(io::stderr(), "ferry-info: {why}");
+                ExitCode::FAILURE
+            }
+        };
     }
     let report = Report::new(&options);
-    let text = if options.json {
-        serde_json::to_string_pretty(&report).expect("every key is a string") + "\n"
-    } else {
-        report.to_string()
-    };
+    let text = if options.json { json(&report) } else { report.to_string() };
     let status = match report.status {
         Level::Failure => 1,
         Level::Warning if options.check => 3,

@@ -1,6 +1,6 @@
 //! What a rank would find on this node, and what it would choose.
 
-use ferry::config::{Config, Entry, Origin, PREFIX, Settings, TransportChoice};
+use ferry::config::{Config, Entry, Origin, PREFIX, Settings, SiteFile, TransportChoice};
 use ferry::transport::Placement;
 use ferry::transport::verbs::port::{self, Port};
 use ferry::transport::verbs::reaches;
@@ -18,9 +18,7 @@ pub struct Node {
 
 impl Node {
     pub fn survey(config: &Config, local_rank: usize) -> Self {
-        let mut forgiven = config.clone();
-        forgiven.entries.iter_mut().for_each(|entry| entry.error = None);
-        let settings = forgiven.settings().expect("no error is left");
+        let settings = config.valid_settings();
         let place = Placement::here(local_rank);
         Self { rdma: Rdma::survey(&settings, &place), tcp: Tcp::survey(&settings), settings, place }
     }
@@ -39,6 +37,8 @@ pub struct Candidate {
     pub port: Port,
     /// Why, unless it is the chosen one.
     pub passed_over: Option<String>,
+    /// It is used beside the chosen one all the same.
+    pub is_further_rail: bool,
 }
 
 impl Rdma {
@@ -48,12 +48,30 @@ impl Rdma {
             TransportChoice::Tcp => vec![Some(format!("{PREFIX}TRANSPORT is tcp")); ports.len()],
             _ => port::choose(&ports, settings, place, |from, to| reaches(from, to, settings)),
         };
-        let ports: Vec<_> = ports
-            .into_iter()
-            .zip(verdicts)
-            .map(|(port, passed_over)| Candidate { port, passed_over })
+        let chosen = verdicts.iter().position(Option::is_none);
+        let further =
+            Vec::from_iter(chosen.into_iter().flat_map(|it| port::further(&ports, it, settings, place)));
+        let ports: Vec<_> = (0..)
+            .zip(ports.into_iter().zip(verdicts))
+            .map(|(index, (port, passed_over))| Candidate {
+                port,
+                passed_over,
+                is_further_rail: further.contains(&index),
+            })
             .collect();
         Self { chosen: ports.iter().find(|it| it.passed_over.is_none()).map(|it| it.port.name()), ports }
+    }
+}
+
+#[derive(Serialize)]
+pub struct SiteDefaults {
+    pub path: String,
+    pub was_read: bool,
+}
+
+impl SiteDefaults {
+    pub fn new(file: &SiteFile) -> Option<Self> {
+        file.path.as_ref().map(|path| Self { path: path.to_string_lossy().into(), was_read: file.was_read })
     }
 }
 
@@ -64,7 +82,7 @@ pub struct Setting {
     pub value: String,
     pub is_valid: bool,
     pub default: &'static str,
-    /// `default`, or the variable that set it.
+    /// `default`, the variable that set it, or the file and the line.
     pub origin: String,
     pub allowed: String,
     pub aliases: Vec<&'static str>,
@@ -80,6 +98,7 @@ impl From<&Entry> for Setting {
             default: spec.default,
             origin: match origin {
                 Origin::Default => "default".into(),
+                Origin::File(place) => place.to_string(),
                 Origin::Variable(name) => name.clone(),
                 Origin::Host => "MPI_T".into(),
             },

@@ -3,18 +3,20 @@
 use std::fmt::{Display, Formatter, Result};
 use std::net::IpAddr;
 
-use ferry::transport::verbs::port::{LinkLayer, Port};
+use ferry::card::LinkLayer;
+use ferry::transport::verbs::port::Port;
 
 use crate::Report;
 use crate::check::{Finding, Level};
-use crate::node::{Candidate, Setting};
+use crate::node::{Candidate, Setting, SiteDefaults};
 use crate::sockets::Tcp;
 
 impl Display for Report {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         writeln!(out, "ferry {} on {}", self.version, self.host)?;
-        if let Some(settings) = &self.settings {
-            section(out, "Settings", settings)?;
+        self.verdict.iter().try_for_each(|verdict| writeln!(out, "{verdict}"))?;
+        if !self.findings.is_empty() {
+            section(out, "Check", &self.findings)?;
         }
         if let Some(rdma) = &self.rdma {
             section(out, "RDMA ports", &rdma.ports)?;
@@ -22,8 +24,11 @@ impl Display for Report {
         if let Some(tcp) = &self.tcp {
             section(out, "TCP interfaces", &[tcp])?;
         }
-        // Last, where a long report leaves the eye.
-        if self.findings.is_empty() { Ok(()) } else { section(out, "Check", &self.findings) }
+        if let Some(SiteDefaults { path, was_read }) = &self.site_defaults {
+            let remark = if *was_read { "" } else { " (not read)" };
+            section(out, "Site defaults", &[format!("  {}{remark}\n", path.escape_debug())])?;
+        }
+        self.settings.iter().try_for_each(|settings| section(out, "Settings", settings))
     }
 }
 
@@ -49,7 +54,11 @@ impl Display for Setting {
 
 impl Display for Candidate {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
-        let verdict = self.passed_over.as_ref().map_or("chosen".into(), |why| format!("passed over: {why}"));
+        let verdict = match &self.passed_over {
+            None => "chosen".into(),
+            Some(why) if self.is_further_rail => format!("a further rail; passed over as the first: {why}"),
+            Some(why) => format!("passed over: {why}"),
+        };
         writeln!(out, "  {}  {verdict}", self.port.name())?;
         // A port that could not be queried has nothing to show but its verdict.
         if self.port.mtu == 0 { Ok(()) } else { describe(out, &self.port) }

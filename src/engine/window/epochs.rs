@@ -41,7 +41,7 @@ impl Windows {
         let (own_frames, runs, targets, origins, locks, busy) = Default::default();
         let new = Window {
             memory,
-            post: Post { window, own_frames, is_awaited: false, runs },
+            post: Post { window, own_frames, is_awaited: false, is_next_alone: false, runs },
             targets,
             origins,
             locks,
@@ -58,11 +58,12 @@ impl Windows {
 
     /// Nothing may be left of it, here or in any member.
     pub fn close(&mut self, window: u16) {
-        self.all.remove(&window);
+        self.all.swap_remove(&window);
     }
 
+    #[inline(always)]
     fn get(&mut self, window: u16) -> &mut Window {
-        self.all.get_mut(&window).expect("the host names only open windows")
+        self.all.find(window).expect("the host names only open windows")
     }
 
     pub fn memory(&mut self, window: u16) -> &mut Exposed {
@@ -111,8 +112,7 @@ impl Windows {
         has_key: bool,
     ) -> Option<()> {
         let Window { targets, post, memory, locks_all, .. } = self.get(window);
-        let target =
-            targets.get_mut(&peer).filter(|it| it.is_listed && (it.lock.is_some() || !*locks_all))?;
+        let target = targets.find(peer).filter(|it| it.is_listed && (it.lock.is_some() || !*locks_all))?;
         Issuer { tools, post, own_memory: memory, peer, target, task: 0 }.try_put(offset, bytes, has_key)
     }
 
@@ -142,7 +142,7 @@ impl Windows {
         let window = self.get(window);
         window.locks_all = false;
         let mut unlock = |window: &mut Window, peer| {
-            if let Some(target) = window.targets.get_mut(&peer) {
+            if let Some(target) = window.targets.find(peer) {
                 let task = if target.lock.take() == Some(true) { Task::Unlock } else { Task::Flush };
                 window.begin_now(tools, peer, task);
             }
@@ -192,7 +192,7 @@ impl Windows {
             window.has_lost_origin = true;
             return;
         }
-        window.origins.entry(peer).or_default().is_in_exposure = true;
+        window.origins.find_or_add(peer).is_in_exposure = true;
         window.completions_due += 1;
         if is_checked {
             window.post.send(tools, peer, WindowFrame::new(window.post.window, Verb::Post), &[]);
@@ -203,7 +203,7 @@ impl Windows {
     /// Has a target's operations wait for its post.
     pub fn start<T, H>(&mut self, tools: &mut Tools<'_, T, H>, window: u16, peer: PeerId) {
         if !tools.outbox.is_closed(peer) {
-            let target = self.get(window).targets.entry(peer).or_default();
+            let target = self.get(window).targets.find_or_add(peer);
             target.gate = if target.posts > 0 { Gate::Open } else { Gate::Post };
             target.posts = target.posts.saturating_sub(1);
         }
@@ -226,14 +226,27 @@ impl Windows {
         peer: Option<PeerId>,
         wanted: Completion,
     ) -> Progress {
+        let progress = self.check_quietly(tools, window, peer, wanted);
+        self.get(window).post.is_awaited |= progress.is_pending();
+        progress
+    }
+
+    /// Like [`Self::check`], but no event follows.
+    pub fn check_quietly<T, H>(
+        &mut self,
+        tools: &mut Tools<'_, T, H>,
+        window: u16,
+        peer: Option<PeerId>,
+        wanted: Completion,
+    ) -> Progress {
         let window = self.get(window);
-        let progress = match (wanted, peer) {
+        match (wanted, peer) {
             (Completion::Exposure, _) => outcome(window.completions_due == 0, || {
                 std::mem::take(&mut window.has_lost_origin).then_some(Fault::Lost)
             }),
             (_, Some(peer)) if tools.outbox.is_closed(peer) => Progress::Ready(Err(Fault::Lost)),
             (_, Some(peer)) => {
-                let target = window.targets.entry(peer).or_default();
+                let target = window.targets.find_or_add(peer);
                 outcome(target.has_reached(wanted), || target.fault.take_if(|_| wanted != Completion::Access))
             }
             (Completion::Access, None) => outcome(window.ungranted_locks == 0, || None),
@@ -242,9 +255,7 @@ impl Windows {
                     window.take_fault()
                 })
             }
-        };
-        window.post.is_awaited |= progress.is_pending();
-        progress
+        }
     }
 
     pub fn end_epoch(&mut self, window: u16) {
@@ -257,7 +268,7 @@ fn outcome(has_ended: bool, fault: impl FnOnce() -> Option<Fault>) -> Progress {
 }
 
 impl Target {
-    fn has_reached(&self, wanted: Completion) -> bool {
+    pub(super) fn has_reached(&self, wanted: Completion) -> bool {
         let (ticket, counts_all) = match wanted {
             Completion::Local(ticket) => (ticket, false),
             Completion::Remote(ticket) => (ticket, true),
@@ -271,13 +282,14 @@ impl Target {
 }
 
 impl Window {
+    #[inline(always)]
     pub(super) fn issuer<T, H, R>(
         &mut self,
         tools: &mut Tools<'_, T, H>,
         peer: PeerId,
         work: impl FnOnce(&mut Issuer<'_, '_, T, H>) -> R,
     ) -> R {
-        let target = self.targets.entry(peer).or_default();
+        let target = self.targets.find_or_add(peer);
         if !std::mem::replace(&mut target.is_listed, true) {
             self.busy.push(peer);
         }
@@ -297,7 +309,7 @@ impl Window {
         peer: PeerId,
         kind: LockKind,
     ) -> bool {
-        let (is_asked, target) = (kind != LockKind::Unchecked, self.targets.entry(peer).or_default());
+        let (is_asked, target) = (kind != LockKind::Unchecked, self.targets.find_or_add(peer));
         if target.lock.is_some() {
             return false;
         }

@@ -21,6 +21,15 @@ impl Locks {
         self.holders.contains(&peer)
     }
 
+    /// Each with whether it has the lock alone, and likewise the next.
+    pub fn holders(&self) -> impl Iterator<Item = (PeerId, bool)> {
+        self.holders.iter().map(|&peer| (peer, self.is_exclusive))
+    }
+
+    pub fn waiters(&self) -> impl Iterator<Item = (PeerId, bool)> {
+        self.waiting.iter().copied()
+    }
+
     pub fn request(&mut self, peer: PeerId, is_exclusive: bool) {
         self.waiting.push_back((peer, is_exclusive));
     }

@@ -5,6 +5,7 @@ use crate::engine::frame::{Action, Verb, WindowFrame};
 use crate::engine::host::{Block, Host, Request};
 use crate::engine::matching::Receive;
 use crate::memory::{SendBuffer, Span};
+use crate::transport::Keys;
 
 /// In a piece of a scattered target. The last few are kept for the rest of an element, which may have gaps.
 const MAX_RUNS: usize = 96;
@@ -26,8 +27,8 @@ pub enum Route {
     Frames,
     /// It is this process's own, or is mapped here.
     Mapped(Span),
-    /// It starts at this address, and the target's device opens it with this key.
-    Direct { base: u64, key: Option<u32> },
+    /// It starts at this address, and the target's devices open it with these keys.
+    Direct { base: u64, keys: Keys },
 }
 
 pub struct Operation {

@@ -4,14 +4,14 @@ use std::num::NonZeroU64;
 
 use super::operation::{Operation, Place, Route};
 use super::pieces::{MAX_PAYLOAD, Piece};
-use super::state::{Awaited, Gate, Post, Reaching, Target, Task, Tools};
+use super::state::{Awaited, Gate, Post, Reaching, Target, Task, Tools, Work};
 use crate::engine::frame::{Action, Frame, Verb, WindowFrame};
 use crate::engine::host::{Event, Fault, Host, Request};
 use crate::engine::matching::Receive;
 use crate::engine::outgoing::Outgoing;
 use crate::engine::shared::Shared;
-use crate::memory::{Exposed, ReceiveBuffer};
-use crate::transport::{Near, PeerId, Reach, Remote, Transport};
+use crate::memory::{Exposed, ReceiveBuffer, SendBuffer};
+use crate::transport::{Keys, Near, PeerId, Reach, Remote, Taken, Transport};
 
 /// A frame costs the bytes that either end may have to keep for it, and this.
 pub const FRAME_COST: usize = 64;
@@ -38,8 +38,11 @@ pub(super) struct Issuer<'a, 'b, T, H> {
     pub task: u64,
 }
 
+#[inline(always)]
 fn finish<T, H>(shared: &mut Shared<T, H>, owner: Option<Request>, fault: Option<Fault>) {
-    shared.events.extend(owner.map(|request| Event::Operated { request, fault }));
+    if let Some(request) = owner {
+        shared.events.push_back(Event::Operated { request, fault });
+    }
 }
 
 impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
@@ -89,6 +92,12 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         self.count(cost);
     }
 
+    /// A fetch needs no flush behind it, so the first has nothing to wait for.
+    fn send_fetch(&mut self, frame: WindowFrame, payload: &[u8], cost: usize) {
+        self.post.is_next_alone = self.target.unanswered == 0;
+        self.send(frame, payload, cost);
+    }
+
     #[inline(always)]
     fn count(&mut self, cost: usize) {
         self.target.unanswered += FRAME_COST + cost;
@@ -125,7 +134,7 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         if self.tools.shared.transport.reach(self.peer, reach, Near::Into(&mut ReceiveBuffer::scattered(0))) {
             self.note_reach(
                 reach,
-                Reaching { task: self.task, holds_buffer: false, region: None, owner: None },
+                Reaching { task: self.task, holds_buffer: false, region: None, owner: None, work: None },
             );
         } else if self.target.reaching.is_empty() {
             self.target.unconfirmed = None;
@@ -217,11 +226,14 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         let mut payload = self.tools.shared.spares.take();
         let (frame, fetched) =
             operation.cut(&mut self.tools.shared.host, self.post.window, &mut self.post.runs, &mut payload);
-        self.send(WindowFrame { flag: self.target.has_begun, ..frame }, &payload, payload.len() + fetched);
-        self.tools.shared.spares.give_back(payload);
+        let frame = WindowFrame { flag: self.target.has_begun, ..frame };
         if fetched > 0 {
+            self.send_fetch(frame, &payload, payload.len() + fetched);
             self.expect_fetch(operation, fetched);
+        } else {
+            self.send(frame, &payload, payload.len());
         }
+        self.tools.shared.spares.give_back(payload);
     }
 
     fn expect_fetch(&mut self, operation: &mut Operation, len: usize) {
@@ -249,7 +261,7 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         operation.advance(len);
         if operation.action == Action::Get {
             let copied = if len <= MAX_PAYLOAD { len } else { 0 };
-            self.send(WindowFrame { verb: Verb::Get, count: len as u32, ..frame }, &[], copied);
+            self.send_fetch(WindowFrame { verb: Verb::Get, count: len as u32, ..frame }, &[], copied);
             self.expect_fetch(operation, len);
         } else if len <= MAX_PAYLOAD && !self.target.has_begun {
             let mut payload = self.tools.shared.spares.take();
@@ -276,19 +288,19 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
 
     /// Moves a put or a get past the stream. One that has begun in frames stays there, so that it ends in one place.
     fn go_direct(&mut self, operation: &mut Operation, offset: u64) -> bool {
-        let (Route::Direct { base, key }, Gate::Open) = (operation.route, self.target.gate) else {
+        let (Route::Direct { base, keys }, Gate::Open) = (operation.route, self.target.gate) else {
             return false;
         };
         let (address, len, is_read) =
             (base.wrapping_add(offset), operation.len, operation.action == Action::Get);
         let has_gone = !self.target.has_begun
             && (self.copy_once(operation, address)
-                || key.is_some_and(|key| {
-                    self.reach(
+                || (keys != Keys::NONE
+                    && self.reach(
                         operation,
-                        Reach { window: self.post.window, is_read, remote: Remote { address, key }, len },
-                    )
-                }));
+                        offset,
+                        Reach { window: self.post.window, is_read, remote: Remote { address, keys }, len },
+                    )));
         if has_gone {
             self.tools.shared.stats.window_direct_bytes += len as u64;
             operation.advance(len);
@@ -297,19 +309,32 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
     }
 
     fn copy_once(&mut self, operation: &mut Operation, address: u64) -> bool {
-        let (transport, len) = (&mut self.tools.shared.transport, operation.len);
-        match operation.action {
-            _ if len < MIN_SINGLE_COPY => false,
+        let (Shared { transport, times_copies, .. }, len) = (&mut *self.tools.shared, operation.len);
+        if len < MIN_SINGLE_COPY {
+            return false;
+        }
+        let began = transport.ticks();
+        if self.target.copies.as_mut().is_some_and(|it| it.streams(len, began)) {
+            return false;
+        }
+        let is_copied = match operation.action {
             Action::Put => {
                 operation.operand.1.bytes().is_some_and(|bytes| transport.push(self.peer, address, bytes))
             }
             _ => NonZeroU64::new(address)
                 .zip(operation.result.buffer.bytes_mut())
                 .is_some_and(|(from, into)| transport.fetch(self.peer, from, into)),
+        };
+        if is_copied && *times_copies {
+            self.target
+                .copies
+                .get_or_insert_default()
+                .note_direct(len, transport.ticks().saturating_sub(began));
         }
+        is_copied
     }
 
-    fn reach(&mut self, operation: &mut Operation, reach: Reach) -> bool {
+    fn reach(&mut self, operation: &mut Operation, offset: u64, reach: Reach) -> bool {
         let (transport, is_short) = (&mut self.tools.shared.transport, reach.len <= MAX_PAYLOAD);
         let (data, buffer) = (&operation.operand.1, &mut operation.result.buffer);
         let region = match (is_short, reach.is_read) {
@@ -330,8 +355,70 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
         self.target.short_reaches += u32::from(is_short);
         let holds_buffer = reach.is_read || !is_short;
         let owner = operation.owner.take_if(|_| holds_buffer);
-        self.note_reach(reach, Reaching { task: self.task, holds_buffer, region, owner });
+        let (Receive { request, buffer }, len) =
+            (&mut operation.result, if is_short { 0 } else { reach.len });
+        let work = Some(match reach.is_read {
+            true => Work::Get(offset, Receive { request: *request, buffer: buffer.split_off_front(len) }),
+            false => Work::Put(offset, operation.operand.0, operation.operand.1.split_off_front(len)),
+        });
+        self.note_reach(reach, Reaching { task: self.task, holds_buffer, region, owner, work });
         true
+    }
+
+    /// Does the oldest reach again with frames, which end as it would have. Its epoch is still open, and a flush may
+    /// be counting on it.
+    pub fn redo(&mut self, taken: Taken) -> Option<()> {
+        let Reaching { task, region, owner, work, .. } = self.target.reaching.pop_front()?;
+        region.into_iter().for_each(|region| self.tools.shared.transport.unpin(region));
+        let (has_begun, nothing) = (std::mem::take(&mut self.target.has_begun), || Receive {
+            request: Request(0),
+            buffer: ReceiveBuffer::scattered(0),
+        });
+        self.task = task;
+        let mut again = |action, offset, operand: (Request, SendBuffer), result: Receive| {
+            let len = operand.1.len().max(result.buffer.len());
+            let (place, expected) = (Place::Offset(offset), SendBuffer::scattered(0));
+            let (rehearsal, route) = (None, Route::Frames);
+            let mut it = Operation {
+                action,
+                recipe: 0,
+                element: 1,
+                len,
+                place,
+                rehearsal,
+                route,
+                operand,
+                expected,
+                result,
+                owner,
+            };
+            while let Some(offset) = it.plain_offset().filter(|_| it.len > 0) {
+                self.put_or_get(&mut it, offset);
+                self.target.has_begun = true;
+            }
+        };
+        let no_operand = (Request(0), SendBuffer::scattered(0));
+        match (work, taken) {
+            (Some(Work::Put(offset, ..)), Taken::From(bytes)) => {
+                let frame = WindowFrame {
+                    word: offset,
+                    size: bytes.len(),
+                    ..WindowFrame::new(self.post.window, Verb::Put)
+                };
+                self.send(frame, &bytes, bytes.len());
+            }
+            (Some(Work::Put(offset, request, data)), _) => {
+                again(Action::Put, offset, (request, data), nothing())
+            }
+            (Some(Work::Get(offset, result)), Taken::Into(buffer)) => {
+                again(Action::Get, offset, no_operand, Receive { buffer, ..result })
+            }
+            (Some(Work::Get(offset, result)), _) => again(Action::Get, offset, no_operand, result),
+            (None, _) => {}
+        }
+        self.target.has_begun = has_begun;
+        self.ask(Verb::Flush, Awaited::default());
+        Some(())
     }
 
     fn note_reach(&mut self, reach: Reach, reaching: Reaching) {
@@ -343,9 +430,12 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
 
 impl Target {
     /// Takes the next answer, whose bytes are in place. Says whether it was a grant.
-    pub fn answered<T, H>(&mut self, shared: &mut Shared<T, H>, answer: WindowFrame) -> bool {
+    pub fn answered<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, answer: WindowFrame) -> bool {
         let Awaited { cost, is_grant, owner, .. } = self.awaited.pop_front().expect("it was expected");
         self.unanswered -= cost;
+        if let Some(copies) = self.copies.as_mut().filter(|_| self.awaited.is_empty()) {
+            copies.note_all_answered(|| shared.transport.ticks());
+        }
         self.fault = self.fault.or(answer.flag.then_some(Fault::Range));
         if is_grant {
             self.gate = Gate::Open;

@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
-
+use super::copies::Copies;
 use super::locks::Locks;
 use super::operation::Operation;
 use super::pieces::Run;
+use super::recent::RecentMap;
 use crate::engine::frame::{Frame, WindowFrame};
 use crate::engine::host::{Event, Fault, Request};
 use crate::engine::matching::Receive;
 use crate::engine::outbox::Outbox;
 use crate::engine::shared::Shared;
-use crate::memory::Exposed;
+use crate::memory::{Exposed, SendBuffer};
 use crate::transport::{PeerId, Region, Transport};
 
 /// The parts of the engine that windows work with.
@@ -23,15 +23,15 @@ pub struct Tools<'a, T, H> {
 
 #[derive(Default)]
 pub struct Windows {
-    pub(super) all: FxHashMap<u16, Window>,
+    pub(super) all: RecentMap<u16, Window>,
 }
 
 pub(super) struct Window {
     pub memory: Exposed,
     pub post: Post,
     /// Those that this process is an origin for, and those for which it is a target.
-    pub targets: FxHashMap<PeerId, Target>,
-    pub origins: FxHashMap<PeerId, Origin>,
+    pub targets: RecentMap<PeerId, Target>,
+    pub origins: RecentMap<PeerId, Origin>,
     pub locks: Locks,
     /// The targets that may have something unfinished.
     pub busy: Vec<PeerId>,
@@ -54,6 +54,8 @@ pub(super) struct Post {
     pub own_frames: VecDeque<WindowFrame>,
     /// The host has found a wait unfinished.
     pub is_awaited: bool,
+    /// No frame is likely to follow the next, so that need not wait for company.
+    pub is_next_alone: bool,
     pub runs: Vec<Run>,
 }
 
@@ -65,14 +67,18 @@ impl Post {
         frame: WindowFrame,
         payload: &[u8],
     ) {
-        match to {
-            PeerId::OWN => self.own_frames.push_back(frame),
+        match (to, std::mem::take(&mut self.is_next_alone)) {
+            (PeerId::OWN, _) => self.own_frames.push_back(frame),
+            (_, true) => tools.outbox.send_alone(tools.shared, to, Frame::Window(frame), payload),
             _ => tools.outbox.send_copy(tools.shared, to, Frame::Window(frame), payload),
         }
     }
 
+    #[inline(always)]
     pub fn announce<T, H>(&mut self, shared: &mut Shared<T, H>) {
-        shared.events.extend(std::mem::take(&mut self.is_awaited).then_some(Event::WindowNews));
+        if std::mem::take(&mut self.is_awaited) {
+            shared.events.push_back(Event::WindowNews);
+        }
     }
 }
 
@@ -114,6 +120,14 @@ pub(super) struct Reaching {
     pub holds_buffer: bool,
     pub region: Option<Region>,
     pub owner: Option<Request>,
+    /// What to send instead if it fails, unless it only confirms writes.
+    pub work: Option<Work>,
+}
+
+/// A put or a get at this offset. Its buffer is empty if the transport has taken that.
+pub(super) enum Work {
+    Put(u64, Request, SendBuffer),
+    Get(u64, Receive),
 }
 
 #[derive(Default)]
@@ -137,6 +151,8 @@ pub(super) struct Target {
     pub unconfirmed: Option<crate::transport::Remote>,
     /// Since the last flush.
     pub short_reaches: u32,
+    /// Only for a neighbour whose memory has taken a single copy.
+    pub copies: Option<Box<Copies>>,
     pub fault: Option<Fault>,
     pub is_listed: bool,
 }

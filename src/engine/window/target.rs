@@ -8,7 +8,7 @@ use crate::engine::host::{Host, Request};
 use crate::engine::matching::Receive;
 use crate::engine::outgoing::Outgoing;
 use crate::memory::{Exposed, ReceiveBuffer};
-use crate::transport::{PeerId, Transport};
+use crate::transport::{PeerId, Taken, Transport};
 
 /// Where a frame's payload goes.
 pub enum Arrival {
@@ -21,8 +21,9 @@ pub enum Arrival {
 }
 
 impl Windows {
+    #[inline(always)]
     fn find(&mut self, window: u16) -> Result<&mut Window, BadFrame> {
-        self.all.get_mut(&window).ok_or(BadFrame("a frame for no window"))
+        self.all.find(window).ok_or(BadFrame("a frame for no window"))
     }
 
     /// Takes a frame's header. [`Self::take`] and [`Self::arrived`] follow.
@@ -37,14 +38,14 @@ impl Windows {
         if frame.verb == Verb::Answer {
             let awaited = window
                 .targets
-                .get(&peer)
+                .find(peer)
                 .and_then(|it| it.awaited.front())
                 .ok_or(BadFrame("an answer for nothing"))?;
             let wanted = awaited.fetch.as_ref().map_or(0, |it| it.buffer.len());
             let fits = frame.size == wanted || (frame.size == 0 && frame.flag);
             return fits.then_some(Arrival::Fetch).ok_or(BadFrame("an answer of the wrong size"));
         }
-        let origin = window.origins.entry(peer).or_default();
+        let origin = window.origins.find_or_add(peer);
         if frame.verb == Verb::Put && origin.deferred.is_none() {
             let buffer = origin.judge(frame, || window.memory.at(frame.word, frame.size));
             let buffer = buffer.unwrap_or(ReceiveBuffer::scattered(0));
@@ -56,8 +57,9 @@ impl Windows {
     }
 
     /// Where the answer that is arriving goes.
+    #[inline(always)]
     pub fn fetch(&mut self, window: u16, peer: PeerId) -> &mut Receive {
-        let target = self.all.get_mut(&window).and_then(|it| it.targets.get_mut(&peer));
+        let target = self.all.find(window).and_then(|it| it.targets.find(peer));
         target.and_then(|it| it.awaited.front_mut()?.fetch.as_mut()).expect("its size was checked")
     }
 
@@ -78,6 +80,7 @@ impl Windows {
         }
     }
 
+    /// `is_last` says that nothing more of this peer's has been read.
     #[inline(always)]
     pub fn arrived<T: Transport, H: Host>(
         &mut self,
@@ -85,6 +88,7 @@ impl Windows {
         peer: PeerId,
         frame: WindowFrame,
         arrival: Arrival,
+        is_last: bool,
     ) -> Result<(), BadFrame> {
         let payload = match arrival {
             Arrival::Place(_) => return Ok(()),
@@ -92,24 +96,44 @@ impl Windows {
             Arrival::Gather(payload) => payload,
         };
         let window = self.find(frame.window)?;
+        window.post.is_next_alone = is_last && !matches!(frame.verb, Verb::Answer | Verb::Post);
         let served = window.serve(tools, peer, frame, payload);
+        window.post.is_next_alone = false;
         window.settle(tools);
         served
     }
 
     /// A reach of this process's has ended.
     pub fn reached<T: Transport, H: Host>(&mut self, tools: &mut Tools<'_, T, H>, peer: PeerId, window: u16) {
-        if let Some(window) = self.all.get_mut(&window) {
+        if let Some(window) = self.all.find(window) {
             window.issuer(tools, peer, |it| it.target.reached(it.tools.shared, None).map(|()| it.advance()));
             window.post.announce(tools.shared);
             tools.shared.was_busy = true;
         }
     }
 
+    pub fn unreached<T: Transport, H: Host>(
+        &mut self,
+        tools: &mut Tools<'_, T, H>,
+        peer: PeerId,
+        window: u16,
+        taken: Taken,
+    ) {
+        if let Some(window) = self.all.find(window) {
+            window.issuer(tools, peer, |it| it.redo(taken).map(|()| it.advance()));
+            tools.shared.was_busy = true;
+        }
+    }
+
+    /// The targets that may owe an answer.
+    pub fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
+        self.all.values().flat_map(|window| window.busy.iter().copied())
+    }
+
     /// Takes every lock from a peer that has gone.
     pub fn evict<T: Transport, H: Host>(&mut self, tools: &mut Tools<'_, T, H>, peer: PeerId) {
         for window in self.all.values_mut() {
-            if window.origins.remove(&peer).is_some_and(|origin| origin.is_in_exposure) {
+            if window.origins.swap_remove(&peer).is_some_and(|origin| origin.is_in_exposure) {
                 (window.completions_due, window.has_lost_origin) = (window.completions_due - 1, true);
             }
             window.locks.release(peer);
@@ -121,7 +145,7 @@ impl Windows {
     pub fn fail<T: Transport, H: Host>(&mut self, tools: &mut Tools<'_, T, H>, peer: PeerId) {
         self.evict(tools, peer);
         for window in self.all.values_mut() {
-            if let Some(target) = window.targets.remove(&peer) {
+            if let Some(target) = window.targets.swap_remove(&peer) {
                 window.ungranted_locks -= usize::from(matches!(target.gate, Gate::Lock(_)));
                 window.has_lost_target |= target.fail(tools.shared);
                 window.busy.retain(|&other| other != peer);
@@ -138,7 +162,7 @@ impl Window {
             if let Some(frame) = self.post.own_frames.pop_front() {
                 self.serve(tools, PeerId::OWN, frame, Vec::new()).expect("its own frames are good");
             } else if let Some(peer) = self.locks.grant() {
-                let origin = self.origins.get_mut(&peer).expect("it has asked");
+                let origin = self.origins.find(peer).expect("it has asked");
                 let deferred = origin.deferred.take().expect("it has waited");
                 origin.answer(tools, &mut self.post, peer, &[]);
                 for (frame, payload) in deferred.frames {
@@ -164,7 +188,7 @@ impl Window {
             self.hear_from_target(tools, peer, frame);
             return Ok(());
         }
-        let origin = self.origins.entry(peer).or_default();
+        let origin = self.origins.find_or_add(peer);
         if let Some(deferred) = &mut origin.deferred {
             deferred.cost += FRAME_COST + payload.len();
             deferred.frames.push((frame, payload));

@@ -1,19 +1,16 @@
 //! The handshake's messages.
 //!
 //! The caller sends a preamble (magic, version, the callee's secret) and a [`Hello`]; the callee answers with a
-//! [`Reply`]; the caller probes the path and sends a [`Sequel`], which gets a reply too unless it gives verbs up.
-//! Each is a 16-bit length and that many bytes of postcard.
+//! [`Reply`]. Each is a 16-bit length and that many bytes of postcard.
 
 use std::io;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::card::Secret;
-use crate::transport::traits::Caller;
-use crate::transport::verbs::{Address, Setback};
-
-/// Covers the handshake, the frames and the chunks.
-pub const WIRE_VERSION: u16 = 3;
+use crate::transport::link::Greeting;
+use crate::transport::link::packet::Name;
+use crate::transport::traits::{Caller, WIRE_VERSION};
 
 const MAGIC: &[u8; 6] = b"ferry\n";
 pub const PREAMBLE_LEN: usize = 24;
@@ -24,28 +21,26 @@ pub const FINALIZED: &str = "it has finalized, or has given this process up for 
 pub const WRONG_SECRET: &str = "another process listens there";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hello {
-    pub caller: Caller,
-    /// The caller's queue pair, or why it offers none.
-    pub verbs: Result<Address, Setback>,
+pub enum Hello {
+    Call {
+        caller: Caller,
+        /// The caller's end of a link, or why it offers none.
+        verbs: Result<Box<Greeting>, String>,
+        requires_verbs: bool,
+    },
+    /// The socket is for the link that has this name.
+    Rejoin(Name),
+    /// The caller has finished, and leaves this for the job's summary. It waits for no reply.
+    Digest(Vec<u8>),
 }
 
 /// `Refused` must stay first, and as it is: it is how two versions tell each other that they differ.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Refused(String),
-    /// With the callee's queue pair and which of the caller's GIDs it chose, or why it offers none.
-    Welcome(Result<(Address, u8), Setback>),
-    /// Whether the callee's full packets reach the caller. If so, the connection is open.
-    Probed(Result<(), Setback>),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Sequel {
-    /// The caller's full packets reach the callee, or this is why the socket must carry the messages.
-    Ready(Result<(), Setback>),
-    /// A new queue pair, in place of the last.
-    Again(Address),
+    /// With the callee's end of the link, or why the socket itself is the stream.
+    Welcome(Result<Box<Greeting>, String>),
+    Rejoined,
 }
 
 pub fn preamble(secret: &Secret) -> Vec<u8> {
@@ -86,7 +81,7 @@ pub fn malformed() -> io::Error {
 
 /// Collects one message.
 #[derive(Default)]
-pub(super) struct Reader(Vec<u8>);
+pub struct Reader(Vec<u8>);
 
 impl Reader {
     /// The most bytes that can belong to it.

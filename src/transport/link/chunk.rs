@@ -1,13 +1,13 @@
-//! A chunk is a piece of the stream, sent into a shared receive buffer or written into a cell of a ring.
+//! A chunk is a piece of the stream. A channel sends it into a shared receive buffer, or writes it into a cell of a ring.
 //!
-//! Its 16-byte header holds the credit (4 bytes), the low bits of its number (2), its length and kind (2), and,
-//! in a ring, a checksum (8). Chunks are numbered across both ways, which is what keeps the stream in order.
+//! There its 16-byte header holds the credit (4 bytes), the low bits of its number (2), its length and kind (2), and,
+//! in a ring, a checksum (8). Chunks are numbered across all paths, which is what keeps the stream in order.
 
 pub const HEADER_LEN: usize = 16;
 pub const BUFFER_LEN: usize = 8192;
 pub const CELL_LEN: usize = 256;
 
-const RING_OFFER: u16 = 1 << 15;
+const NOTE: u16 = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -16,14 +16,14 @@ pub struct Header {
     pub number: u16,
     /// Of what follows the header.
     pub len: usize,
-    /// The chunk holds the address and key of a ring, not stream bytes.
-    pub is_ring_offer: bool,
+    /// The chunk holds a note for the link layer, not stream bytes.
+    pub is_note: bool,
 }
 
 impl Header {
     #[inline]
     pub fn encode(self) -> u64 {
-        let len = self.len as u16 | if self.is_ring_offer { RING_OFFER } else { 0 };
+        let len = self.len as u16 | if self.is_note { NOTE } else { 0 };
         u64::from(self.credit) | u64::from(self.number) << 32 | u64::from(len) << 48
     }
 
@@ -33,8 +33,8 @@ impl Header {
         Self {
             credit: word as u32,
             number: (word >> 32) as u16,
-            len: (len & !RING_OFFER).into(),
-            is_ring_offer: len & RING_OFFER != 0,
+            len: (len & !NOTE).into(),
+            is_note: len & NOTE != 0,
         }
     }
 
@@ -65,7 +65,12 @@ impl Header {
 /// The whole number goes in, so that no cell from an earlier lap can pass.
 #[inline(always)]
 pub fn checksum(number: u64, header: u64, body: &[[u8; 8]]) -> u64 {
-    body.iter().fold(mix(mix(0, number), header), |state, word| mix(state, u64::from_le_bytes(*word)))
+    // A `fold` would not be inlined.
+    let mut state = mix(mix(0, number), header);
+    for word in body {
+        state = mix(state, u64::from_le_bytes(*word));
+    }
+    state
 }
 
 #[inline(always)]

@@ -1,13 +1,8 @@
-//! Flow control, in chunks. Each side tells the other how many it has consumed in all, wrapping.
+//! What one end has told the other of the chunks that it has consumed.
 
 #[derive(Default)]
 pub struct Credit {
-    /// How many chunks the peer lets us have on their way.
-    window: u32,
-    /// Our chunks: begun, and known to be consumed.
-    begun: u32,
-    consumed: u32,
-    /// The peer's chunks: consumed here, and how many of those it has been told of.
+    /// How many in all, wrapping, and how many of those it has been told of.
     earned: u32,
     announced: u32,
     /// Tell it even with no chunk to carry the news.
@@ -15,34 +10,8 @@ pub struct Credit {
 }
 
 impl Credit {
-    pub fn new(window: u32) -> Self {
-        Self { window, ..Self::default() }
-    }
-
-    pub fn window(&self) -> u32 {
-        self.window
-    }
-
-    #[inline]
-    pub fn is_available(&self) -> bool {
-        self.begun.wrapping_sub(self.consumed) < self.window
-    }
-
-    #[inline]
-    pub fn spend(&mut self) {
-        self.begun = self.begun.wrapping_add(1);
-    }
-
-    /// Takes the peer's count. It comes by two ways, so it may be out of date.
-    #[inline]
-    pub fn replenish(&mut self, consumed: u32, posted: u32) -> Result<(), &'static str> {
-        let gain = consumed.wrapping_sub(self.consumed);
-        if gain <= posted.wrapping_sub(self.consumed) {
-            self.consumed = consumed;
-        } else if gain as i32 > 0 {
-            return Err("credit for chunks that were never sent");
-        }
-        Ok(())
+    pub fn new(consumed: u64) -> Self {
+        Self { earned: consumed as u32, announced: consumed as u32, is_owed: false }
     }
 
     /// Credit is owed at half of our own window, so that the peer never runs dry while the news is on its way.
@@ -54,6 +23,10 @@ impl Credit {
 
     pub fn owe(&mut self) {
         self.is_owed = true;
+    }
+
+    pub fn owe_any(&mut self) {
+        self.is_owed |= self.earned != self.announced;
     }
 
     #[inline]

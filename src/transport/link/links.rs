@@ -1,102 +1,154 @@
-//! Every link on one wire, and the wire's completions.
+//! The table of links: which are awake, and the work that each has coming.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
+use std::time::Duration;
 
-use super::chunk::{CELL_LEN, HEADER_LEN, Header};
-use super::errand::{Hold, Probe};
-use super::receiver::Receiver;
-use super::ring::{self, Body, Notice, Ring};
-use super::sender::{Sender, Write};
-use super::shared::SharedWire;
-use super::wire::{Completion, Wire};
-use crate::memory::Slot;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::bundle::Phase;
+use super::contact::{Contact, Stage};
+use super::greeting::Greeting;
+use super::packet::{self, Header, Kind, Name};
+use super::ring;
+use super::shared::{Path, SharedWire, Tuning};
+use super::site::Sites;
+use super::state::Link;
+use super::wire::{Body, Parcel, RailId, Way, Wire};
+use crate::card::Card;
+use crate::memory::USUAL_ENTRIES;
 use crate::per_peer::PerPeer;
 use crate::stats::Stats;
-use crate::transport::traits::{
-    HEADER_LEN as FRAME_HEADER_LEN, Near, PeerId, Reach, Repose, Short, Signal, Signals,
-};
+use crate::transport::traits::{Caller, PeerId, Signal, Signals};
 
-/// How many completions a poll takes, and how many chunks from rings, which a fast sender could refill for ever.
-const QUOTA: usize = 32;
-/// How many polls in a row may leave the wire's completions for later, because a ring has something to deliver.
-const MAX_HURRIED_POLLS: u32 = 3;
+const MAX_SPARE_LINKS: usize = 256;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Tuning {
-    /// How many chunks each peer may have on their way here.
-    pub credits: u32,
-    pub rings: usize,
-    /// A peer is offered a ring after this many small chunks.
-    pub busy_chunks: u32,
+/// What the links want done or said.
+#[derive(Debug)]
+pub enum News {
+    /// Datagrams have not reached this callee, so call its listener too.
+    Call(PeerId, Box<(Card, Caller, Greeting)>),
+    /// Get a socket to this peer's link. That ends in [`Links::gain_socket`], or in its failure.
+    WantSocket(PeerId, Box<(Card, Name)>),
+    /// Give up the socket that was wanted, or the call.
+    DropSocket(PeerId),
+    /// A port of ours has lost a route, or is out of use for this reason.
+    RouteLost(RailId, Option<Box<str>>),
+    RouteBack(RailId),
+    /// A route carries no more than this.
+    Narrow(Box<Card>, u32),
+    /// No route to these ports has ever worked.
+    Unreachable(Box<Card>),
+    /// A peer goes on with datagrams, for this reason.
+    NoBundle(String),
 }
 
-/// The channel drops first, and then the ring that it could write.
-struct Link<W: Wire> {
-    channel: W::Channel,
-    sender: Sender,
-    receiver: Receiver<W::RingMemory>,
-    state: State,
-    /// Set when the channel breaks, and reported once all that arrived before has been read.
-    failure: Option<Box<str>>,
-    is_crowded: bool,
-    is_signalled: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Connecting,
-    Open,
-    Lost,
-}
-
-impl<W: Wire> Link<W> {
-    #[inline]
-    fn signal(&mut self, peer: PeerId, signals: &mut Signals) {
-        if self.state == State::Open && !std::mem::replace(&mut self.is_signalled, true) {
-            signals.push_back(Signal::Readable(peer));
-        }
-    }
+/// What cannot be done in the middle of taking completions.
+pub(super) enum Chore {
+    CloseBundle(Box<str>),
+    HangUp(Box<str>),
+    /// Read the notes of a link that is not open, and see whether it can be.
+    Meet,
+    ReviewBundle,
 }
 
 pub struct Links<W: Wire> {
-    links: PerPeer<Option<Box<Link<W>>>>,
-    shared: SharedWire<W>,
-    tuning: Tuning,
-    count: usize,
-    /// The links that have a ring, and those with requests that found no room.
-    ringed: Vec<PeerId>,
-    crowded: VecDeque<PeerId>,
-    ring_quota: usize,
-    hurried_polls: u32,
-    probes: Vec<(PeerId, Result<(), String>)>,
+    /// They drop before the wire.
+    pub(super) links: PerPeer<Option<Box<Link<W>>>>,
+    pub(super) shared: SharedWire<W>,
+    #[allow(clippy::vec_box, reason = "each goes back into the table as it is")]
+    spare_links: Vec<Box<Link<W>>>,
+    pub(super) contacts: PerPeer<Option<Contact>>,
+    pub(super) sites: Sites,
+    /// This process's own.
+    pub(super) card: Card,
 
-    /// The chunk last read: its length, and its receive buffer unless it is in `cell`.
-    inbox_len: usize,
-    inbox_slot: Option<Slot>,
-    cell: Body,
+    /// The links that have a bundle, a ring, and output that has found no room.
+    pub(super) bundled: Vec<PeerId>,
+    pub(super) ringed: Vec<PeerId>,
+    pub(super) crowded: VecDeque<PeerId>,
+    /// Whether the last poll left some of those untried, after others had found room.
+    pub(super) is_easing: bool,
+    pub(super) chores: VecDeque<(PeerId, Chore)>,
+    pub(super) news: VecDeque<News>,
+    /// An entry counts only while it matches its link's time.
+    pub(super) timers: BinaryHeap<Reverse<(Duration, u32)>>,
+    /// Until then, a timer is near that cannot wait for the end of a deep sleep.
+    pub(super) alert_until: Duration,
+    pub(super) last_tick: Option<Duration>,
+    /// The next contact to be looked at, and when the last were.
+    pub(super) sweep: (u32, Duration),
+    pub(super) last_roll_call: Duration,
+    pub(super) last_eviction: Duration,
+    /// A bit for each port whose loss of a route has been told.
+    pub(super) rails_reported: u8,
+    /// The same, for those that went out of use themselves.
+    pub(super) rails_out: u8,
+
+    /// The proof that each caller has been asked for, by its token: lately, and before that.
+    pub(super) proofs: [FxHashMap<u64, u64>; 2],
+    pub(super) proofs_since: Duration,
+    /// The calls that wait for the engine's answer, with the way back to each.
+    pub(super) calls: Slab<(Greeting, Path)>,
+
+    pub(super) ring_quota: usize,
+    pub(super) hurried_polls: u32,
+    /// The bytes last read: their range, and their receive buffer unless they are in `cell`.
+    pub(super) inbox: Range<usize>,
+    pub(super) inbox_parcel: Option<Parcel>,
+    pub(super) cell: ring::Body,
+}
+
+/// For a link that is awake.
+#[inline(always)]
+pub(super) fn find<W: Wire>(links: &mut PerPeer<Option<Box<Link<W>>>>, peer: PeerId) -> &mut Link<W> {
+    links[peer].as_mut().expect("the link is awake")
 }
 
 #[inline(always)]
-fn find<W: Wire>(links: &mut PerPeer<Option<Box<Link<W>>>>, peer: PeerId) -> &mut Link<W> {
-    links[peer].as_mut().expect("the peer has a link")
+pub(super) fn contact(contacts: &mut PerPeer<Option<Contact>>, peer: PeerId) -> &mut Contact {
+    contacts[peer].as_mut().expect("the peer has a link")
 }
 
 impl<W: Wire> Links<W> {
-    pub fn new(wire: W, tuning: Tuning) -> Self {
+    pub fn new(wire: W, card: Card, tuning: Tuning) -> Self {
+        let (links, spare_links, contacts, sites) = Default::default();
+        let (bundled, ringed, crowded, is_easing, alert_until, last_tick, sweep) = Default::default();
+        let (last_roll_call, last_eviction, rails_reported, rails_out, proofs_since) = Default::default();
+        let (ring_quota, hurried_polls, inbox, inbox_parcel, cell) = Default::default();
         Self {
-            links: PerPeer::default(),
-            shared: SharedWire::new(wire),
-            tuning,
-            count: 0,
-            ringed: Vec::new(),
-            crowded: VecDeque::new(),
-            ring_quota: 0,
-            hurried_polls: 0,
-            probes: Vec::new(),
-            inbox_len: 0,
-            inbox_slot: None,
-            cell: [[0; 8]; _],
+            shared: SharedWire::new(wire, tuning),
+            links,
+            spare_links,
+            contacts,
+            sites,
+            card,
+            bundled,
+            ringed,
+            crowded,
+            is_easing,
+            chores: VecDeque::with_capacity(USUAL_ENTRIES),
+            news: VecDeque::with_capacity(USUAL_ENTRIES),
+            timers: BinaryHeap::with_capacity(USUAL_ENTRIES),
+            alert_until,
+            last_tick,
+            sweep,
+            last_roll_call,
+            last_eviction,
+            rails_reported,
+            rails_out,
+            proofs: std::array::from_fn(|_| {
+                FxHashMap::with_capacity_and_hasher(USUAL_ENTRIES, Default::default())
+            }),
+            proofs_since,
+            calls: Slab::with_capacity(USUAL_ENTRIES),
+            ring_quota,
+            hurried_polls,
+            inbox,
+            inbox_parcel,
+            cell,
         }
     }
 
@@ -108,60 +160,234 @@ impl<W: Wire> Links<W> {
         &mut self.shared.wire
     }
 
-    /// Starts a link, which keeps what arrives until [`Self::open`].
-    pub fn add(&mut self, peer: PeerId, channel: W::Channel) {
-        let link = Link {
-            channel,
-            sender: Sender::default(),
-            receiver: Receiver::default(),
-            state: State::Connecting,
-            failure: None,
-            is_crowded: false,
-            is_signalled: false,
-        };
-        self.links.set(peer, Some(Box::new(link)));
-        self.count += 1;
-    }
-
-    pub fn channel(&self, peer: PeerId) -> Option<&W::Channel> {
-        Some(&self.links.get(peer)?.as_ref()?.channel)
-    }
-
-    /// Takes the peer's window, and the largest message that both ends allow, once the channel is connected.
-    pub fn connected(&mut self, peer: PeerId, credits: u32, max_message: usize) {
-        find(&mut self.links, peer).sender = Sender::new(credits, max_message);
-    }
-
-    /// Finds out whether packets really get there and back: see [`Self::next_probe`].
-    pub fn probe(&mut self, peer: PeerId, probe: Probe, signals: &mut Signals) {
-        let link = find(&mut self.links, peer);
-        match &link.failure {
-            Some(cause) => self.probes.push((peer, Err(cause.to_string()))),
-            None => link.sender.probe(probe),
-        }
-        self.post(peer, signals);
-    }
-
     #[inline]
-    pub fn next_probe(&mut self) -> Option<(PeerId, Result<(), String>)> {
-        self.probes.pop()
+    pub fn has_news(&self) -> bool {
+        !self.news.is_empty()
     }
 
-    pub fn open(&mut self, peer: PeerId, signals: &mut Signals) {
+    pub fn next_news(&mut self) -> Option<News> {
+        self.news.pop_front()
+    }
+
+    pub fn knows(&self, peer: PeerId) -> bool {
+        self.contacts.get(peer).is_some_and(Option::is_some)
+    }
+
+    /// The peer whose link has this name here.
+    #[inline]
+    pub fn named(&self, name: Name) -> Option<PeerId> {
+        let peer = PeerId(name.index);
+        self.contacts.get(peer)?.as_ref().filter(|it| it.our_token == name.token).map(|_| peer)
+    }
+
+    /// Whether it can take remote writes and reads now.
+    pub fn has_bundle(&self, peer: PeerId) -> bool {
+        matches!(self.links.get(peer), Some(Some(link)) if link.has_open_bundle())
+    }
+
+    /// Our ports that carry a peer's traffic.
+    pub fn rails_to(&self, peer: PeerId) -> Vec<RailId> {
+        match (self.links.get(peer), self.contacts.get(peer)) {
+            (Some(Some(link)), _) if link.has_open_bundle() => {
+                link.bundle.iter().flat_map(|it| it.strands()).map(|strand| strand.near).collect()
+            }
+            (_, Some(Some(contact))) => {
+                Vec::from_iter(self.sites[contact.place.site].best().map(|it| it.near))
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn is_on_socket(&self, peer: PeerId) -> bool {
+        matches!(self.contacts.get(peer), Some(Some(contact)) if contact.is_on_socket)
+    }
+
+    #[inline(always)]
+    pub(super) fn wake(&mut self, peer: PeerId) -> &mut Link<W> {
+        if self.links[peer].is_none() {
+            self.resume(peer);
+        }
+        find(&mut self.links, peer)
+    }
+
+    #[inline(never)]
+    fn resume(&mut self, peer: PeerId) {
+        let (mut link, contact) =
+            (self.spare_links.pop().unwrap_or_default(), contact(&mut self.contacts, peer));
+        link.resume(contact);
+        (link.is_open, link.explore_at) =
+            (contact.stage == Stage::Open, self.sites[contact.place.site].explore_at);
+        self.links[peer] = Some(link);
+        self.schedule(peer, self.shared.now);
+    }
+
+    /// For a link that is idle.
+    pub(super) fn suspend(&mut self, peer: PeerId) {
+        let (link, contact) =
+            (self.links.take(peer).expect("it is awake"), contact(&mut self.contacts, peer));
+        (contact.sent, contact.received) = (link.sender.kept().end, link.receiver.next());
+        contact.window = link.flight.window();
+        if self.spare_links.len() < MAX_SPARE_LINKS {
+            self.spare_links.push(link);
+        }
+    }
+
+    /// Has the next poll send what a link has to.
+    #[inline]
+    pub(super) fn crowd(&mut self, peer: PeerId) {
+        if !std::mem::replace(&mut find(&mut self.links, peer).is_crowded, true) {
+            self.crowded.push_back(peer);
+        }
+    }
+
+    pub(super) fn socket_path(peer: PeerId) -> Path {
+        Path { way: Way::Socket(peer), rail: 0, mtu: packet::MAX_LEN }
+    }
+
+    /// The way for an awake link's packets, if it has one.
+    #[inline(always)]
+    pub(super) fn path(&self, peer: PeerId) -> Option<Path> {
+        let (link, contact) = self.links[peer].as_ref().zip(self.contacts[peer].as_ref())?;
+        let site = &self.sites[contact.place.site];
+        let takes_socket = link.has_socket && contact.allows_socket && site.has_failed;
+        site.best()
+            .map(|route| contact.place.path(route))
+            .or_else(|| takes_socket.then(|| Self::socket_path(peer)))
+    }
+
+    /// Sends what there is room for. Later polls see to the rest.
+    pub(super) fn post(&mut self, peer: PeerId) {
         let link = find(&mut self.links, peer);
-        link.state = State::Open;
-        link.signal(peer, signals);
+        if link.failure.is_some() {
+            return;
+        } else if link.call.is_some() {
+            return self.send_hello(peer);
+        } else if !link.notes.is_empty() {
+            link.add_notes(&mut self.shared);
+        }
+        if let Some(bundle) = link.bundle.as_mut().filter(|it| it.phase == Phase::Open) {
+            if let Err(cause) = bundle.post(&mut link.sender, &mut link.credit, &mut self.shared) {
+                return self.break_bundle(peer, cause);
+            } else if !link.has_work() {
+                return;
+            }
+        }
+        self.post_packets(peer);
+    }
+
+    #[inline(never)]
+    pub(super) fn post_packets(&mut self, peer: PeerId) {
+        self.schedule(peer, self.shared.now);
+        let (path, link) = (self.path(peer), find(&mut self.links, peer));
+        if let Some(path) = path {
+            link.send_packets(contact(&mut self.contacts, peer), path, &mut self.shared);
+        }
+        if link.has_work() && (path.is_some() || link.has_open_bundle()) {
+            self.shared.stats.buffer_stalls += u64::from(!link.is_crowded);
+            self.crowd(peer);
+        }
+    }
+
+    /// Nothing more is posted to it, and the next poll closes it.
+    #[cold]
+    pub(super) fn break_bundle(&mut self, peer: PeerId, cause: Box<str>) {
+        let bundle = find(&mut self.links, peer).bundle.as_mut();
+        if let Some(bundle) = bundle.filter(|it| matches!(it.phase, Phase::Accepted | Phase::Open)) {
+            bundle.phase = Phase::Broken;
+            self.chores.push_back((peer, Chore::CloseBundle(cause)));
+        }
+    }
+
+    /// The peer is known to have gone. What it sent before that may still be among the wire's completions.
+    #[cold]
+    pub fn hang_up(&mut self, peer: PeerId, cause: Box<str>, signals: &mut Signals) {
+        self.drain_completions(signals);
+        self.fail(peer, cause, signals);
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, peer: PeerId, cause: Box<str>, signals: &mut Signals) {
+        let link = self.wake(peer);
+        if link.failure.is_some() {
+            return;
+        }
+        link.failure = Some(cause);
+        self.news.push_back(News::DropSocket(peer));
+        if contact(&mut self.contacts, peer).stage == Stage::Meeting
+            && find(&mut self.links, peer).receiver.has_buffered()
+        {
+            self.open(peer, signals);
+        }
+        match find(&mut self.links, peer) {
+            link if link.is_open => link.signal(peer, signals),
+            _ => self.report_failure(peer, signals),
+        }
+    }
+
+    /// Fails a peer that has broken the protocol, and reads no more from it.
+    #[cold]
+    pub(super) fn reject(&mut self, peer: PeerId, what: &str, signals: &mut Signals) {
+        self.fail(peer, format!("it broke the protocol with {what}").into(), signals);
+        self.report_failure(peer, signals);
+    }
+
+    pub(super) fn report_failure(&mut self, peer: PeerId, signals: &mut Signals) {
+        let link = find(&mut self.links, peer);
+        if let Some(cause) = &link.failure
+            && self.contacts[peer].as_ref().is_some_and(|it| it.stage != Stage::Lost)
+        {
+            signals.push_back(Signal::Lost(peer, cause.clone()));
+            link.is_open = false;
+            // Its release may wait for a rank that computes, and other peers need what it holds.
+            self.discard(peer);
+            self.count(peer, None);
+            contact(&mut self.contacts, peer).stage = Stage::Lost;
+        }
+    }
+
+    fn discard(&mut self, peer: PeerId) {
+        let link = find(&mut self.links, peer);
+        if link.bundle.is_some() || link.closing.is_some() {
+            self.bundled.retain(|&other| other != peer);
+            self.ringed.retain(|&other| other != peer);
+        }
+        link.discard(&mut self.shared);
+    }
+
+    /// Moves an open link among the counts of connections: to those on a socket, to the others, or out.
+    pub(super) fn count(&mut self, peer: PeerId, is_on_socket: Option<bool>) {
+        let (contact, stats) = (contact(&mut self.contacts, peer), &mut self.shared.stats);
+        if contact.stage == Stage::Open {
+            *if contact.is_on_socket { &mut stats.tcp_connections } else { &mut stats.verbs_connections } -=
+                1;
+        }
+        let (now, ever) = match is_on_socket {
+            Some(true) => (&mut stats.tcp_connections, &mut stats.tcp_connections_total),
+            Some(false) => (&mut stats.verbs_connections, &mut stats.verbs_connections_total),
+            None => return,
+        };
+        (*now, *ever, contact.is_on_socket) = (*now + 1, *ever + 1, is_on_socket == Some(true));
     }
 
     pub fn release(&mut self, peer: PeerId) {
-        let Some(link) = self.links.take(peer) else { return };
-        let Link { channel, sender, mut receiver, .. } = *link;
-        sender.close(channel, &mut self.shared);
-        receiver.discard().for_each(|slot| self.shared.wire.recycle(slot));
-        self.count -= 1;
-        self.ringed.retain(|&other| other != peer);
-        self.crowded.retain(|&other| other != peer);
-        self.probes.retain(|&(other, _)| other != peer);
+        if !self.knows(peer) {
+            return;
+        }
+        self.count(peer, None);
+        let has_socket = self.wake(peer).has_socket;
+        self.discard(peer);
+        let path = self.path(peer).or(has_socket.then(|| Self::socket_path(peer)));
+        let contact = self.links.take(peer).and(self.contacts.take(peer)).expect("it was just woken");
+        self.chores.retain(|&(other, _)| other != peer);
+        self.news.retain(|news| !matches!(news, News::Call(it, _) | News::WantSocket(it, _) | News::DropSocket(it) if *it == peer));
+        // If this is lost, the peer finds out from our listener.
+        if let Some(path) = path.filter(|_| contact.stage != Stage::Calling) {
+            self.shared.send(
+                path,
+                Header { to: contact.theirs, kind: Kind::Bye, ..Header::default() },
+                Body::Bytes(&[]),
+            );
+        }
     }
 
     /// Drops every channel, trusting no bookkeeping and freeing no buffer. Nothing else may be called afterwards.
@@ -169,379 +395,9 @@ impl<W: Wire> Links<W> {
         self.links = PerPeer::default();
     }
 
-    #[inline(always)]
-    pub fn send_short(
-        &mut self,
-        peer: PeerId,
-        header: &[u8; FRAME_HEADER_LEN],
-        body: &[u8],
-        signals: &mut Signals,
-    ) -> Short {
-        let link = find(&mut self.links, peer);
-        if link.failure.is_some() {
-            return Short::Refused;
-        }
-        match link.sender.post_short(&link.channel, &mut self.shared, header, body) {
-            Some(Ok(())) => Short::Sent,
-            Some(Err(cause)) => {
-                self.fail(peer, cause, signals);
-                Short::Refused
-            }
-            None => Short::Refused,
-        }
-    }
-
-    #[inline(always)]
-    pub fn append(
-        &mut self,
-        peer: PeerId,
-        least: usize,
-        most: usize,
-        signals: &mut Signals,
-    ) -> Option<&mut [u8]> {
-        let (slot, range) = match find(&mut self.links, peer).sender.extend(least, most) {
-            Some(room) => room,
-            None => self.next_chunk(peer, least, most, signals)?,
-        };
-        Some(&mut self.shared.wire.send_buffers().bytes_mut(slot)[range])
-    }
-
-    #[inline(never)]
-    fn next_chunk(
-        &mut self,
-        peer: PeerId,
-        least: usize,
-        most: usize,
-        signals: &mut Signals,
-    ) -> Option<(Slot, Range<usize>)> {
-        let sender = &mut find(&mut self.links, peer).sender;
-        sender.seal();
-        if sender.is_ripe() {
-            self.post(peer, signals);
-        }
-        let link = Some(find(&mut self.links, peer)).filter(|link| link.failure.is_none())?;
-        link.sender.begin_chunk(&mut self.shared).then(|| link.sender.extend(least, most))?
-    }
-
-    pub fn write_remote(&mut self, peer: PeerId, write: Write, signals: &mut Signals) {
-        find(&mut self.links, peer).sender.write(write);
-        self.flush(peer, signals);
-    }
-
-    pub fn reach(&mut self, peer: PeerId, reach: Reach, near: Near<'_>) -> bool {
-        let link = find(&mut self.links, peer);
-        link.failure.is_none() && link.sender.reach(&mut self.shared, reach, near).is_some()
-    }
-
-    #[inline]
-    pub fn flush(&mut self, peer: PeerId, signals: &mut Signals) -> bool {
-        find(&mut self.links, peer).sender.seal();
-        self.post(peer, signals)
-    }
-
-    /// Nothing more leaves a link that has failed.
-    pub fn output(&self, peer: PeerId) -> Range<u64> {
-        let link = self.links[peer].as_ref().filter(|link| link.failure.is_none());
-        link.map_or(0..u64::MAX, |link| link.sender.output())
-    }
-
-    pub fn drain(&mut self, peer: PeerId, signals: &mut Signals) -> bool {
-        let is_drained = self.flush(peer, signals) && find(&mut self.links, peer).sender.drain();
-        self.post(peer, signals) && is_drained
-    }
-
-    /// False if something is left, which later polls will post unless the link has failed.
-    fn post(&mut self, peer: PeerId, signals: &mut Signals) -> bool {
-        let link = find(&mut self.links, peer);
-        if link.failure.is_some() {
-            return false;
-        } else if let Err(cause) = link.sender.post(&link.channel, &mut self.shared) {
-            self.fail(peer, cause, signals);
-            return false;
-        }
-        let is_left = link.sender.has_unposted();
-        if is_left && !std::mem::replace(&mut link.is_crowded, true) {
-            self.shared.stats.buffer_stalls += 1;
-            self.crowded.push_back(peer);
-        }
-        !is_left
-    }
-
-    #[inline]
-    pub fn poll(&mut self, signals: &mut Signals) {
-        if self.count == 0 && self.outstanding() == 0 {
-            return;
-        }
-        self.ring_quota = QUOTA;
-        let mut has_ring_news = false;
-        for &peer in &self.ringed {
-            let link = find(&mut self.links, peer);
-            if link.receiver.has_next_in_ring() {
-                link.signal(peer, signals);
-                has_ring_news = true;
-            }
-        }
-        if has_ring_news && self.hurried_polls < MAX_HURRIED_POLLS {
-            self.hurried_polls += 1;
-            return;
-        }
-        self.hurried_polls = 0;
-        self.take_completions(QUOTA, signals);
-        for _ in 0..self.crowded.len() {
-            let Some(peer) = self.crowded.pop_front() else { break };
-            if self.post(peer, signals) || find(&mut self.links, peer).failure.is_some() {
-                find(&mut self.links, peer).is_crowded = false;
-            } else {
-                self.crowded.push_back(peer);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn take_completions(&mut self, most: usize, signals: &mut Signals) {
-        for _ in 0..most {
-            let Some(completion) = self.shared.wire.next_completion() else { return };
-            self.complete(completion, signals);
-        }
-    }
-
-    /// Takes every completion that is there now: one for each request, and each receive buffer, at most.
-    pub fn drain_completions(&mut self, signals: &mut Signals) {
-        // The first run may end with a batch that the wire fetched long ago.
-        for _ in 0..2 {
-            self.take_completions(self.shared.limits.budget + usize::from(u16::MAX), signals);
-        }
-    }
-
-    #[inline(never)]
-    fn complete(&mut self, completion: Completion, signals: &mut Signals) {
-        match completion {
-            Completion::Done(peer, id) => {
-                find(&mut self.links, peer).sender.retire(id, &mut self.shared, |hold| match hold {
-                    Hold::Write(id) => signals.push_back(Signal::Written { peer, id }),
-                    Hold::Probe => self.probes.push((peer, Ok(()))),
-                    Hold::Reach(window, _) => signals.push_back(Signal::Reached { peer, window }),
-                    Hold::Buffer(_) => {}
-                });
-            }
-            Completion::Received(peer, slot, len) => {
-                if let Err(what) = self.keep_chunk(peer, slot, len, signals) {
-                    self.shared.wire.recycle(slot);
-                    self.reject(peer, what, signals);
-                }
-            }
-            Completion::SendImmediate(peer, credit) => {
-                if let Err(what) = find(&mut self.links, peer).sender.replenish(credit) {
-                    self.reject(peer, what, signals);
-                }
-            }
-            Completion::WriteImmediate(peer, _) if find(&mut self.links, peer).state == State::Lost => {}
-            Completion::WriteImmediate(peer, word) => match Notice::decode(word) {
-                Some(notice) => self.heed(peer, notice, signals),
-                None => signals.push_back(Signal::Landed { peer, transfer: word as u16 }),
-            },
-            Completion::Failed(peer, cause) => self.fail(peer, cause, signals),
-            Completion::PortFailed(cause) => self.fail_all(&cause, signals),
-            Completion::Closed(requests) => self.shared.budget += requests,
-        }
-    }
-
-    #[cold]
-    fn heed(&mut self, peer: PeerId, notice: Notice, signals: &mut Signals) {
-        let Link { sender, receiver, .. } = find(&mut self.links, peer);
-        match notice {
-            Notice::Resume => sender.pause_ring(false),
-            Notice::Pause => {
-                sender.pause_ring(true);
-                sender.notify(Notice::Paused);
-                self.post(peer, signals);
-            }
-            Notice::Paused => receiver.ring_paused().unwrap_or_else(|what| self.reject(peer, what, signals)),
-        }
-    }
-
-    /// Has whatever comes next end in a completion, and that wake this process.
-    pub fn prepare_to_sleep(&mut self, signals: &mut Signals) -> Repose {
-        let mut repose = Repose::Deep;
-        for index in 0..self.ringed.len() {
-            let peer = self.ringed[index];
-            let link = find(&mut self.links, peer);
-            if link.state == State::Open && link.receiver.has_next_in_ring() {
-                return Repose::None;
-            } else if link.failure.is_some() {
-                continue;
-            }
-            let must_tell = link.receiver.pause_ring();
-            if link.receiver.is_ring_used() {
-                repose = Repose::Light;
-            }
-            if must_tell {
-                link.sender.notify(Notice::Pause);
-                self.post(peer, signals);
-            }
-        }
-        if self.count > 0 || self.outstanding() > 0 {
-            self.shared.wire.arm();
-            if let Some(completion) = self.shared.wire.next_completion() {
-                self.complete(completion, signals);
-                return Repose::None;
-            }
-        }
-        let can_post = |&peer| self.links[peer].as_ref().is_some_and(|it| it.sender.room(&self.shared) > 0);
-        if self.crowded.iter().any(can_post) { Repose::None } else { repose }
-    }
-
-    fn keep_chunk(
-        &mut self,
-        peer: PeerId,
-        slot: Slot,
-        len: usize,
-        signals: &mut Signals,
-    ) -> Result<(), &'static str> {
-        let link = find(&mut self.links, peer);
-        if link.state == State::Lost {
-            return Err("a chunk after its end");
-        }
-        let header =
-            self.shared.wire.received(slot).get(..len).and_then(Header::of).ok_or("a malformed chunk")?;
-        link.sender.replenish(header.credit)?;
-        link.receiver.arrive(slot, header, self.tuning.credits)?;
-        link.signal(peer, signals);
-        Ok(())
-    }
-
-    /// Puts the stream's next chunk in the inbox, if it is here.
-    #[inline]
-    pub fn read(&mut self, peer: PeerId, signals: &mut Signals) {
-        if let Err(what) = self.load_chunk(peer, signals) {
-            self.clear_inbox();
-            self.reject(peer, what, signals);
-        }
-    }
-
-    #[inline(always)]
-    fn load_chunk(&mut self, peer: PeerId, signals: &mut Signals) -> Result<(), &'static str> {
-        let link = find(&mut self.links, peer);
-        link.is_signalled = false;
-        if link.state != State::Open {
-            return Ok(());
-        }
-        let Some((header, slot)) = link.receiver.take(&mut self.cell)? else {
-            self.report_failure(peer, signals);
-            return Ok(());
-        };
-        (self.inbox_len, self.inbox_slot) = (header.len, slot);
-        // A buffer's credit was taken when it arrived, and may be too old by now to be told from a wrong one.
-        if slot.is_none() {
-            link.sender.replenish(header.credit)?;
-        }
-        link.sender.earn(link.receiver.consumed(), self.tuning.credits);
-        self.ring_quota = self.ring_quota.saturating_sub(1);
-        let has_more =
-            link.receiver.has_buffered() || (self.ring_quota > 0 && link.receiver.has_next_in_ring());
-        if has_more || link.failure.is_some() {
-            link.signal(peer, signals);
-        }
-        let is_busy =
-            HEADER_LEN + header.len <= CELL_LEN && link.receiver.deserves_ring(self.tuning.busy_chunks);
-        if is_busy || header.is_ring_offer || link.sender.has_unposted() {
-            self.answer_chunk(peer, is_busy, header.is_ring_offer, signals)?;
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn answer_chunk(
-        &mut self,
-        peer: PeerId,
-        is_busy: bool,
-        is_ring_offer: bool,
-        signals: &mut Signals,
-    ) -> Result<(), &'static str> {
-        if is_ring_offer {
-            let offer = self.inbox().to_vec();
-            self.clear_inbox();
-            find(&mut self.links, peer).sender.accept_ring(&offer)?;
-        }
-        let link = find(&mut self.links, peer);
-        if is_busy && link.receiver.resume_ring() {
-            link.sender.notify(Notice::Resume);
-        } else if is_busy && self.ringed.len() < self.tuning.rings {
-            self.offer_ring(peer);
-        }
-        self.post(peer, signals);
-        Ok(())
-    }
-
-    fn offer_ring(&mut self, peer: PeerId) {
-        let Some((memory, start)) = self.shared.wire.open_ring(ring::words(self.tuning.credits)) else {
-            // There is locked memory for no more.
-            self.tuning.rings = self.ringed.len();
-            return;
-        };
-        let link = find(&mut self.links, peer);
-        if link.sender.offer_ring(&mut self.shared, start) {
-            link.receiver.adopt(Ring::new(memory, self.tuning.credits));
-            self.ringed.push(peer);
-        }
-    }
-
-    #[inline(always)]
-    pub fn inbox(&self) -> &[u8] {
-        match self.inbox_slot {
-            Some(slot) => &self.shared.wire.received(slot)[HEADER_LEN..][..self.inbox_len],
-            None => &self.cell.as_flattened()[..self.inbox_len],
-        }
-    }
-
-    #[inline]
-    pub fn clear_inbox(&mut self) {
-        self.inbox_len = 0;
-        if let Some(slot) = self.inbox_slot.take() {
-            self.shared.wire.recycle(slot);
-        }
-    }
-
-    /// The peer is known to have gone. What it sent before that may still be among the wire's completions.
-    pub fn hang_up(&mut self, peer: PeerId, cause: Box<str>, signals: &mut Signals) {
-        self.drain_completions(signals);
-        self.fail(peer, cause, signals);
-    }
-
-    #[cold]
-    pub fn fail(&mut self, peer: PeerId, cause: Box<str>, signals: &mut Signals) {
-        let link = find(&mut self.links, peer);
-        if link.failure.is_none() {
-            if link.state == State::Connecting {
-                self.probes.push((peer, Err(cause.to_string())));
-            }
-            link.failure = Some(cause);
-            link.signal(peer, signals);
-        }
-    }
-
-    pub fn fail_all(&mut self, cause: &str, signals: &mut Signals) {
-        for peer in self.links.peers() {
-            if self.links[peer].is_some() {
-                self.fail(peer, cause.into(), signals);
-            }
-        }
-    }
-
-    /// Fails a peer that has broken the protocol, and reads no more from it.
-    #[cold]
-    fn reject(&mut self, peer: PeerId, what: &str, signals: &mut Signals) {
-        self.fail(peer, format!("it broke the protocol with {what}").into(), signals);
-        self.report_failure(peer, signals);
-    }
-
-    fn report_failure(&mut self, peer: PeerId, signals: &mut Signals) {
-        let link = find(&mut self.links, peer);
-        if let (State::Open, Some(cause)) = (link.state, &link.failure) {
-            signals.push_back(Signal::Lost(peer, cause.clone()));
-            link.state = State::Lost;
-            link.receiver.discard().for_each(|slot| self.shared.wire.recycle(slot));
-        }
+    /// Whether nothing waits for a timer, but those that only watch. It looks at every link, and is for tests.
+    pub fn is_settled(&self) -> bool {
+        self.links.values().flatten().all(|link| link.failure.is_some() || link.is_settled())
     }
 
     /// How many requests count against the wire's budget.

@@ -8,7 +8,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::chunk::{CELL_LEN, HEADER_LEN, Header, checksum};
-use crate::transport::traits::Remote;
+use super::wire::Spot;
 
 const CELL_WORDS: usize = CELL_LEN / 8;
 const HEADER_WORDS: usize = HEADER_LEN / 8;
@@ -24,10 +24,11 @@ pub fn words(credits: u32) -> usize {
     cells(credits) * CELL_WORDS
 }
 
-/// What the two ends tell each other, as the immediate of an empty write. No transfer has such a number.
+/// What the two ends tell each other, as the immediate of an empty write. No transfer has the top bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Notice {
-    Pause = 1 << 16,
+    Pause = 1 << 31,
     /// The answer, which follows the last write.
     Paused,
     Resume,
@@ -88,25 +89,18 @@ impl<M: AsRef<[AtomicU64]>> Ring<M> {
 /// The writer's end.
 #[derive(Clone, Copy)]
 pub struct RemoteRing {
-    start: Remote,
+    start: Spot,
     mask: u64,
 }
 
 impl RemoteRing {
-    /// The body of the chunk that offers a ring.
-    pub fn offer(start: Remote) -> [[u8; 8]; 2] {
-        [start.address, start.key.into()].map(u64::to_le_bytes)
-    }
-
-    pub fn accept(offer: &[u8], credits: u32) -> Option<Self> {
-        let ([address, key], []) = offer.as_chunks() else { return None };
-        let start = Remote { address: u64::from_le_bytes(*address), key: u64::from_le_bytes(*key) as u32 };
-        Some(Self { start, mask: cells(credits) as u64 - 1 })
+    pub fn new(start: Spot, credits: u32) -> Self {
+        Self { start, mask: cells(credits) as u64 - 1 }
     }
 
     #[inline(always)]
-    pub fn cell(self, number: u64) -> Remote {
-        Remote {
+    pub fn cell(self, number: u64) -> Spot {
+        Spot {
             address: self.start.address.wrapping_add((number & self.mask) * CELL_LEN as u64),
             ..self.start
         }

@@ -107,7 +107,8 @@ impl Call {
 
 fn greet((card, caller): &(Card, Caller), poller: &Poller) -> io::Result<WatchedSocket> {
     let socket = socket::connect(card.local_socket.expect("it is a neighbour"))?;
-    let hello = Hello { caller: caller.clone(), verbs: Err("it is a neighbour".into()) };
+    let hello =
+        Hello::Call { caller: caller.clone(), verbs: Err("it is a neighbour".into()), requires_verbs: false };
     send_all(&socket, &[handshake::preamble(&card.secret), encode(&hello)].concat())?;
     Ok(WatchedSocket::new(socket, poller))
 }

@@ -4,6 +4,6 @@ mod calls;
 pub mod memory;
 mod neighbours;
 pub mod single_copy;
-mod socket;
+pub(crate) mod socket;
 
 pub use neighbours::{Neighbours, Outcome};

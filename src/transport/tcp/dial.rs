@@ -13,7 +13,7 @@ use super::socket::is_transient;
 use crate::card::Card;
 use crate::config::named;
 use crate::process::descriptor::Private;
-use crate::transport::handshake::{FINALIZED, WRONG_SECRET};
+use crate::transport::handshake::{FINALIZED, Hello, WRONG_SECRET, encode, preamble};
 use crate::transport::traits::Caller;
 
 /// A listener that is crowded with strangers may hang up on a real peer, though hardly this often.
@@ -32,6 +32,9 @@ pub enum DialFailure {
     /// Nothing is known of the peer.
     #[error("cannot connect to {0}")]
     Unreachable(String),
+    /// The same, as this process has no descriptor left.
+    #[error("cannot connect to {0}")]
+    Starved(String),
     /// The peer answered, with a reason.
     #[error("cannot connect to {0}")]
     Declined(String),
@@ -56,9 +59,9 @@ pub enum Task {
 
 pub struct Dial {
     card: Card,
-    caller: Caller,
     /// The same for every address, since the peer may take up any one that reached it.
-    greeting: Option<Vec<u8>>,
+    hello: Hello,
+    has_greeted: bool,
     leads: Vec<Lead>,
     /// The lead whose socket is handed out, what for, and since when.
     current: usize,
@@ -99,7 +102,7 @@ impl Lead {
 }
 
 impl Dial {
-    pub fn new(card: Card, caller: Caller, routes: &Routes, timeout: Duration, now: Duration) -> Self {
+    pub fn new(card: Card, hello: Hello, routes: &Routes, timeout: Duration, now: Duration) -> Self {
         let lead = |candidate| Lead {
             candidate,
             state: State::Untried,
@@ -110,8 +113,8 @@ impl Dial {
         Self {
             leads: routes.candidates(&card, now).into_iter().map(lead).collect(),
             card,
-            caller,
-            greeting: None,
+            hello,
+            has_greeted: false,
             current: 0,
             task: Task::Rest,
             began: now,
@@ -183,11 +186,11 @@ impl Dial {
         ))
     }
 
-    /// The socket has connected. Returns the greeting to send, which is composed only once.
-    pub fn greet(&mut self, now: Duration, compose: impl FnOnce(&Card, &Caller) -> Vec<u8>) -> Vec<u8> {
-        (self.task, self.began) = (Task::AwaitReply, now);
+    /// The socket has connected. Returns the greeting to send.
+    pub fn greet(&mut self, now: Duration) -> Vec<u8> {
+        (self.task, self.began, self.has_greeted) = (Task::AwaitReply, now, true);
         self.leads[self.current].unanswered_since = None;
-        self.greeting.get_or_insert_with(|| compose(&self.card, &self.caller)).clone()
+        [preamble(&self.card.secret), encode(&self.hello)].concat()
     }
 
     /// Whether to give the socket back through [`Self::set_aside`].
@@ -195,8 +198,8 @@ impl Dial {
         let lead = &self.leads[self.current];
         let is_late = now > self.began + ALLOWANCE * if lead.unanswered_since.is_some() { 2 } else { 1 };
         // A port would take a second call for another client.
-        let may_call_twice =
-            lead.candidate.trust < Trust::Proven && matches!(self.caller, Caller::Rank { .. });
+        let may_call_twice = lead.candidate.trust < Trust::Proven
+            && !matches!(self.hello, Hello::Call { caller: Caller::Port { .. }, .. });
         match self.task {
             Task::Rest => self.due(now).is_some(),
             Task::Greet => is_late,
@@ -250,8 +253,8 @@ impl Dial {
     /// Whether to drop this call for one from the peer, which may have a way here when there is none there.
     /// Otherwise the smaller secret wins.
     pub fn gives_way(&self, own: &Card) -> bool {
-        let is_stuck = self.greeting.is_none() && self.leads.iter().all(|it| it.error.is_some());
-        is_stuck || self.card.secret < own.secret
+        let is_stuck = !self.has_greeted && self.leads.iter().all(|it| it.error.is_some());
+        is_stuck || matches!(self.hello, Hello::Rejoin(_)) || self.card.secret < own.secret
     }
 
     /// The peer has replied on the socket in hand.
@@ -274,7 +277,7 @@ impl Dial {
         if self.find(|it| matches!(it, State::Declined)).is_some() {
             DialFailure::Declined(tried)
         } else if self.find(|it| matches!(it, State::Starved)).is_some() {
-            DialFailure::Unreachable(tried)
+            DialFailure::Starved(tried)
         } else if self.is_gone() {
             DialFailure::Gone(tried)
         } else {

@@ -135,13 +135,6 @@ pub struct Liveness {
     outage: Option<Outage>,
 }
 
-impl Liveness {
-    /// For a connection whose last bytes may not have been acknowledged. Keep-alive does not start until they are.
-    pub fn after_write() -> Self {
-        Self { is_busy: true, ..Self::default() }
-    }
-}
-
 struct Outage {
     seen: Duration,
     stage: Stage,

@@ -14,8 +14,10 @@ use super::poller::{Poller, READ, Source, WatchedSocket};
 use super::socket::{expect_silence, read_up_to, send_all};
 use crate::card::Secret;
 use crate::process::descriptor::Private;
-use crate::transport::handshake::{Hello, Introduction, Reply, encode};
-use crate::transport::traits::{CallId, Signal, Signals};
+use crate::transport::handshake::{FINALIZED, Hello, Introduction, Reply, encode};
+use crate::transport::link::Greeting;
+use crate::transport::link::packet::Name;
+use crate::transport::traits::{CallId, Caller, Signal, Signals};
 
 /// What a connection may cost before it has said who it is. A real peer that is dropped calls again.
 const MAX_STRANGERS: usize = 64;
@@ -29,7 +31,20 @@ struct Call {
 
 enum Step {
     Stranger(Introduction),
-    Introduced { hello: Hello, is_postponed: bool },
+    Introduced {
+        caller: Caller,
+        verbs: Result<Box<Greeting>, String>,
+        requires_verbs: bool,
+        is_postponed: bool,
+    },
+}
+
+/// A call that has been admitted, and waits for its reply.
+pub struct Admitted {
+    pub socket: WatchedSocket,
+    pub caller: Caller,
+    pub verbs: Result<Box<Greeting>, String>,
+    pub requires_verbs: bool,
 }
 
 pub struct Listener {
@@ -41,6 +56,10 @@ pub struct Listener {
     poller: Poller,
     secret: Secret,
     calls: Slab<Call>,
+    /// Those for a link that exists.
+    rejoining: Vec<(WatchedSocket, Name)>,
+    digests: Vec<Vec<u8>>,
+    digests_wanted: usize,
 }
 
 impl Listener {
@@ -48,7 +67,9 @@ impl Listener {
         let mut sockets = Vec::from_iter(sockets.map(|it| WatchedSocket::new(Private::new(it), poller)));
         sockets.iter_mut().try_for_each(|socket| socket.watch(Source::Listener, READ))?;
         let (poller, calls) = (poller.clone(), Slab::new());
-        let mut listener = Self { sockets, spare: None, has_warned: false, poller, secret, calls };
+        let (spare, has_warned, rejoining, digests, digests_wanted) = Default::default();
+        let mut listener =
+            Self { sockets, spare, has_warned, poller, secret, calls, rejoining, digests, digests_wanted };
         listener.restore_spare()?;
         Ok(listener)
     }
@@ -118,9 +139,18 @@ impl Listener {
         let Some(call) = self.calls.get_mut(id.0 as usize) else { return };
         match call.read(&self.secret) {
             Ok(None) => {}
-            Ok(Some(hello)) => {
-                signals.push_back(Signal::Call(id, Box::new(hello.caller.clone())));
-                (call.step, call.deadline) = (Step::Introduced { hello, is_postponed: false }, None);
+            Ok(Some(Hello::Rejoin(name))) => {
+                self.rejoining.push((self.calls.remove(id.0 as usize).socket, name))
+            }
+            Ok(Some(Hello::Digest(digest))) => {
+                self.digests.extend((self.digests.len() < self.digests_wanted).then_some(digest));
+                self.calls.remove(id.0 as usize).socket.close();
+                let _ = self.restore_spare();
+            }
+            Ok(Some(Hello::Call { caller, verbs, requires_verbs })) => {
+                signals.push_back(Signal::Call(id, Box::new(caller.clone())));
+                (call.step, call.deadline) =
+                    (Step::Introduced { caller, verbs, requires_verbs, is_postponed: false }, None);
             }
             Err(reason) => self.refuse(id, reason, signals),
         }
@@ -147,12 +177,22 @@ impl Listener {
         call.deadline.is_none_or(|deadline| deadline >= now)
     }
 
-    pub fn admit(&mut self, id: CallId) -> (WatchedSocket, Hello) {
-        let Call { socket, step: Step::Introduced { hello, .. }, .. } = self.calls.remove(id.0 as usize)
+    pub fn admit(&mut self, id: CallId) -> Admitted {
+        let Call { socket, step: Step::Introduced { caller, verbs, requires_verbs, .. }, .. } =
+            self.calls.remove(id.0 as usize)
         else {
             unreachable!("only a call that has been signalled is answered")
         };
-        (socket, hello)
+        Admitted { socket, caller, verbs, requires_verbs }
+    }
+
+    pub fn greeting(&self, id: CallId) -> Option<&Greeting> {
+        let Step::Introduced { verbs, .. } = &self.calls[id.0 as usize].step else { return None };
+        verbs.as_deref().ok()
+    }
+
+    pub fn next_rejoining(&mut self) -> Option<(WatchedSocket, Name)> {
+        self.rejoining.pop()
     }
 
     pub fn has_calls(&self) -> bool {
@@ -167,9 +207,9 @@ impl Listener {
         for (key, call) in &mut self.calls {
             let id = CallId(key as u32);
             match &mut call.step {
-                Step::Introduced { hello, is_postponed } => {
+                Step::Introduced { caller, is_postponed, .. } => {
                     if std::mem::take(is_postponed) {
-                        signals.push_back(Signal::Call(id, Box::new(hello.caller.clone())));
+                        signals.push_back(Signal::Call(id, Box::new(caller.clone())));
                     }
                 }
                 Step::Stranger(_) if call.deadline < Some(now) => overdue.push(id),
@@ -181,9 +221,35 @@ impl Listener {
         }
     }
 
+    pub fn expect_digests(&mut self, count: usize) {
+        self.digests_wanted = count;
+    }
+
+    /// For a process that has finished: takes digests, and turns every other caller away. Returns how many it lacks.
+    pub fn linger(&mut self, now: Duration) -> usize {
+        let signals = &mut Signals::new();
+        self.accept(now, signals);
+        for id in Vec::from_iter(self.calls.iter().map(|(key, _)| CallId(key as u32))) {
+            self.read(id, signals);
+            if self.calls.get(id.0 as usize).is_some_and(|it| matches!(it.step, Step::Introduced { .. })) {
+                self.refuse(id, Some(FINALIZED.into()), signals);
+            }
+        }
+        for (socket, _) in self.rejoining.drain(..) {
+            let _ = send_all(&socket, &encode(&Reply::Refused(FINALIZED.into())));
+            socket.close();
+        }
+        self.digests_wanted - self.digests.len()
+    }
+
+    pub fn take_digests(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.digests)
+    }
+
     /// As in [`WatchedSocket::close`], no child's copy must keep the port answering.
     pub fn close(&mut self) {
         self.calls.clear();
+        self.rejoining.clear();
         self.sockets.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 }
@@ -195,8 +261,11 @@ impl Call {
             return expect_silence(&self.socket).map(|()| None).map_err(|_| None);
         };
         while let Some(bytes) = read_up_to(&self.socket, introduction.wanted()).map_err(|_| None)? {
-            if let Some(hello) = introduction.receive(&bytes, secret)? {
-                return Ok(Some(hello));
+            match introduction.receive(&bytes, secret)? {
+                None => {}
+                digest @ Some(Hello::Digest(_)) => return Ok(digest),
+                // Its owner may have got through by datagram long ago.
+                hello => return expect_silence(&self.socket).map(|()| hello).map_err(|_| None),
             }
         }
         Ok(None)

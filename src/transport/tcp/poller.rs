@@ -19,30 +19,36 @@ pub const NOTHING: EpollFlags = EpollFlags::empty();
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Listener,
-    Device,
-    Completions,
+    /// Of the port at this place.
+    Device(u8),
+    Completions(u8),
     Call(CallId),
     Peer(PeerId),
+    /// With whether this process made it.
+    Tunnel(PeerId, bool),
 }
 
 impl Source {
     fn encode(self) -> u64 {
-        match self {
-            Self::Listener => 0,
-            Self::Device => 1,
-            Self::Completions => 1 << 2 | 1,
-            Self::Call(call) => u64::from(call.0) << 2 | 2,
-            Self::Peer(peer) => u64::from(peer.0) << 2 | 3,
-        }
+        let (kind, number) = match self {
+            Self::Listener => (0, 0),
+            Self::Device(rail) => (1, rail.into()),
+            Self::Completions(rail) => (2, rail.into()),
+            Self::Call(call) => (3, call.0),
+            Self::Peer(peer) => (4, peer.0),
+            Self::Tunnel(peer, is_ours) => (5 + u64::from(is_ours), peer.0),
+        };
+        kind << 32 | u64::from(number)
     }
 
     fn decode(word: u64) -> Self {
-        match word & 3 {
-            0 => Self::Listener,
-            1 if word == 1 => Self::Device,
-            1 => Self::Completions,
-            2 => Self::Call(CallId((word >> 2) as u32)),
-            _ => Self::Peer(PeerId((word >> 2) as u32)),
+        match (word >> 32, word as u32) {
+            (0, _) => Self::Listener,
+            (1, rail) => Self::Device(rail as u8),
+            (2, rail) => Self::Completions(rail as u8),
+            (3, call) => Self::Call(CallId(call)),
+            (4, peer) => Self::Peer(PeerId(peer)),
+            (kind, peer) => Self::Tunnel(PeerId(peer), kind == 6),
         }
     }
 }

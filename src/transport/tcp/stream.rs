@@ -67,6 +67,10 @@ impl Stream {
         }
     }
 
+    pub fn socket(&self) -> &WatchedSocket {
+        &self.socket
+    }
+
     #[inline(always)]
     pub fn read(&mut self, direct: &mut [u8], inbox: &mut [u8], expected: usize) -> io::Result<Arrival> {
         let mut socket = &*self.socket;

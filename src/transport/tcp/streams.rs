@@ -20,6 +20,8 @@ const MAX_SEND_BUFFERS: usize = 15;
 const HOT_STREAK: u32 = 16;
 /// How many times a round may go back to a socket that had more than one read could take.
 const REREADS: u32 = 16;
+/// At one time. A larger job takes turns.
+const MAX_HEALTH_CHECKS: usize = 1024;
 const MAX_SHORT_FRAME: usize = 256;
 
 struct Entry {
@@ -45,6 +47,7 @@ pub struct Streams {
     inbox_len: usize,
     short_frame: [u8; MAX_SHORT_FRAME],
     health: Health,
+    last_checked: u32,
 
     /// The socket that was read last, and how many times in a row.
     streak: Option<(PeerId, u32)>,
@@ -71,6 +74,7 @@ impl Streams {
             inbox_len: 0,
             short_frame: [0; _],
             health,
+            last_checked: 0,
             streak: None,
             hot: None,
             rereads: 0,
@@ -84,6 +88,10 @@ impl Streams {
     pub fn add(&mut self, peer: PeerId, socket: WatchedSocket) {
         let entry = Entry { stream: Stream::new(socket), is_signalled: false, awaits_room: false };
         self.entries.set(peer, Some(Box::new(entry)));
+    }
+
+    pub fn socket(&self, peer: PeerId) -> Option<&WatchedSocket> {
+        Some(self.entries.get(peer)?.as_ref()?.stream.socket())
     }
 
     pub fn release(&mut self, peer: PeerId) {
@@ -294,7 +302,9 @@ impl Streams {
     }
 
     pub fn check_health(&mut self, now: Duration, signals: &mut Signals) {
-        for peer in self.entries.peers() {
+        for _ in 0..self.entries.len().min(MAX_HEALTH_CHECKS) {
+            self.last_checked = (self.last_checked + 1) % self.entries.len() as u32;
+            let peer = PeerId(self.last_checked);
             if find(&mut self.entries, peer).is_some_and(|entry| entry.stream.is_silent(&self.health, now)) {
                 self.lose(peer, &io::ErrorKind::TimedOut.into(), signals);
             }

@@ -1,9 +1,10 @@
-//! Chooses a port, and opens it.
+//! Chooses the ports, and opens them.
 
 use super::pinning::LOCKED_MEMORY_TOPIC;
 use super::placement::Placement;
 use super::port;
 use super::rail::Rail;
+use super::rails::Rails;
 use super::reach::reaches;
 use super::sizes::locked_memory_wanted;
 use super::sys::{self, VerbsError};
@@ -39,8 +40,8 @@ fn shortfall(limit: usize, wanted: usize) -> String {
     )
 }
 
-pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -> Result<Rail, Unavailable> {
-    let devices = sys::devices(|name| settings.devices.allows_some_port(name));
+pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -> Result<Rails, Unavailable> {
+    let mut devices = sys::devices(|name| settings.devices.allows_some_port(name));
     let ports = port::list(&devices);
     if ports.is_empty() {
         let has_device =
@@ -53,17 +54,28 @@ pub fn open(settings: &Settings, placement: &Placement, notices: &mut Notices) -
             ports.iter().zip(verdicts.iter().flatten()).map(|(port, why)| format!("{}: {why}", port.name()));
         return Err(Unavailable::NoPort(reasons.collect::<Vec<_>>().join("; ")));
     };
-    let wanted = locked_memory_wanted(settings);
-    let opened = Rail::new(devices, ports[chosen].clone(), settings);
-    let mut rail =
-        opened.map_err(|error| Unavailable::Setup { port: ports[chosen].name(), error, wanted })?;
-    if let Some(limit) = locked_memory_limit().filter(|_| rail.links().wire().has_shrunk()) {
+    let chosen =
+        Vec::from_iter([chosen].into_iter().chain(port::further(&ports, chosen, settings, placement)));
+    let (wanted, share) =
+        (locked_memory_wanted(settings) * chosen.len(), locked_memory_limit().map(|it| it / chosen.len()));
+    let mut rails = Vec::new();
+    for port in chosen.into_iter().map(|index| &ports[index]) {
+        let context = sys::take_context(&mut devices, &port.device);
+        let opened = context.and_then(|context| Rail::new(context, port.clone(), &rails, share, settings));
+        match opened.map_err(|error| Unavailable::Setup { port: port.name(), error, wanted }) {
+            Ok(rail) => rails.push(rail),
+            Err(why) if rails.is_empty() => return Err(why),
+            Err(why) => notices.add_early(format!("using fewer ports: {why}")),
+        }
+    }
+    let mut rails = Rails::new(rails, settings);
+    if let Some(limit) = locked_memory_limit().filter(|_| rails.has_shrunk()) {
         notices.add_early(format!(
             "using smaller pools, and perhaps copying large messages: {}",
             shortfall(limit, wanted)
         ));
         notices.cover(LOCKED_MEMORY_TOPIC);
     }
-    rail.pinning().add_notices(notices);
-    Ok(rail)
+    rails.pinning().add_notices(notices);
+    Ok(rails)
 }

@@ -14,7 +14,6 @@ use super::queue_pair::QueuePair;
 use super::sys::{self, Domain, Registration, VerbsError, WriteOrder};
 use crate::config::named;
 use crate::memory::{Access, Slot};
-use crate::transport::link::chunk::BUFFER_LEN;
 
 /// The chunks that a peer may send into a queue of this depth. News of credit and of writes takes a buffer too, and
 /// no credit, so a third is left for that. Beyond it, the sender's device waits for the next buffer.
@@ -48,6 +47,10 @@ impl PeerQueues {
 
     pub fn depth(&self) -> usize {
         self.depth
+    }
+
+    pub fn most(&self) -> usize {
+        self.most
     }
 
     fn slots(&self, block: usize) -> Range<usize> {
@@ -125,7 +128,7 @@ impl Block {
         let (Some(queue_pair), Some((_, registration))) = (self.receiver.upgrade(), &self.tenancy) else {
             return Ok(());
         };
-        let entry = ibv_sge { lkey: registration.local_key(), ..pools.entry(slot, BUFFER_LEN) };
+        let entry = ibv_sge { lkey: registration.local_key(), ..pools.receive_entry(slot) };
         // SAFETY: a slot is read only while it is lent, and a block changes hands only when none is. The wire's
         // queue pairs are destroyed before its pools.
         unsafe { queue_pair.post_receive(receive_id(slot), entry) }

@@ -1,18 +1,20 @@
-//! Registers the user's buffers with a device, through the cache.
+//! Registers the user's buffers with every port's device, through the cache.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::sys::{self, Domain, ForkGuard, Registration, VerbsError, WriteOrder};
+use crate::card::MAX_RAILS;
 use crate::config::{Settings, named};
 use crate::memory::{
     Access, Cache, ReceiveBuffer, Refusal, SendBuffer, Span, Watch, locked_memory_limit, page_size,
 };
 use crate::report::Notices;
 use crate::stats::Stats;
-use crate::transport::traits::{Region, Remote};
+use crate::transport::traits::{Keys, Region, Remote};
 
 /// The most of one buffer that is exposed at a time.
 const MAX_REGION: usize = 64 << 20;
@@ -21,11 +23,35 @@ const MIN_REGION: usize = 64 << 10;
 
 pub const LOCKED_MEMORY_TOPIC: &str = "locked memory";
 
+/// Of the same bytes, by port.
+struct Registrations([Option<Registration>; MAX_RAILS]);
+
+impl Registrations {
+    fn new(
+        domains: &[Option<Arc<Domain>>],
+        bytes: Range<usize>,
+        access: Access,
+        order: WriteOrder,
+    ) -> io::Result<Self> {
+        let mut all = Self(Default::default());
+        for (place, domain) in all.0.iter_mut().zip(domains) {
+            let made = domain.as_ref().map(|domain| domain.register(bytes.clone(), access, order));
+            *place = made.transpose().map_err(|error| error.source)?;
+        }
+        Ok(all)
+    }
+
+    fn keys(&self, key: fn(&Registration) -> u32) -> Keys {
+        Keys(std::array::from_fn(|rail| self.0[rail].as_ref().map_or(Keys::NONE.0[rail], key)))
+    }
+}
+
 pub struct Pinning {
-    cache: Cache<Registration>,
+    cache: Cache<Registrations>,
     /// With how many bytes each counts for.
-    windows: FxHashMap<u16, (Registration, usize)>,
-    domain: Arc<Domain>,
+    windows: FxHashMap<u16, (Registrations, usize)>,
+    /// Unless its device has failed.
+    domains: Vec<Option<Arc<Domain>>>,
     /// A transfer ends with a write whose completion tells the receiver.
     order: WriteOrder,
     max_region: usize,
@@ -37,10 +63,16 @@ pub struct Pinning {
 }
 
 impl Pinning {
-    /// `reserved` bytes of locked memory are kept for other uses than those that the domain has already.
-    pub fn new(domain: &Arc<Domain>, settings: &Settings, reserved: usize) -> Self {
-        let limit = locked_memory_limit();
-        let unlocked = limit.map_or(usize::MAX, |limit| limit.saturating_sub(domain.pinned().0 + reserved));
+    /// `reserved` bytes of locked memory are kept for other uses than those that the domains have already.
+    pub fn new<'a>(
+        domains: impl Iterator<Item = &'a Arc<Domain>>,
+        settings: &Settings,
+        reserved: usize,
+    ) -> Self {
+        let (limit, domains) = (locked_memory_limit(), Vec::from_iter(domains.cloned().map(Some)));
+        let taken = reserved + domains.iter().flatten().map(|domain| domain.pinned().0).sum::<usize>();
+        // The kernel counts a page again for each port.
+        let unlocked = limit.map_or(usize::MAX, |limit| limit.saturating_sub(taken) / domains.len());
         let max_bytes = settings.pin_limit.min(unlocked);
         let (watch, obstacle) = match (settings.cache_entries > 0).then(cache_watch).transpose() {
             Ok(watch) => (watch, None),
@@ -60,7 +92,7 @@ impl Pinning {
             windows: FxHashMap::default(),
             obstacle,
             copy_limit: settings.copy_limit,
-            domain: Arc::clone(domain),
+            domains,
             order: WriteOrder::for_buffers(settings),
             max_region: MAX_REGION.min(max_bytes / 4),
             tight_limit: limit.filter(|&limit| limit < settings.pin_limit),
@@ -116,20 +148,20 @@ impl Pinning {
     }
 
     /// Alone, so that its key opens nothing else; and in order, as the program may poll it.
-    pub fn open_window(&mut self, window: u16, span: Span, notices: &mut Notices) -> Option<u32> {
+    pub fn open_window(&mut self, window: u16, span: Span, notices: &mut Notices) -> Option<Keys> {
         let bytes = Some(span.addresses()).filter(|it| !it.is_empty())?;
         let len = bytes.end.next_multiple_of(page_size()) - bytes.start / page_size() * page_size();
         if !self.cache.reserve(len, self.max_region) {
             self.explain(&Refusal::OverLimit, len, notices);
             return None;
         }
-        match self.domain.register(bytes, Access::RemoteReadWrite, WriteOrder::Strict) {
-            Ok(registration) => {
-                Some(self.windows.entry(window).or_insert((registration, len)).0.remote_key())
-            }
+        match Registrations::new(&self.domains, bytes, Access::RemoteReadWrite, WriteOrder::Strict) {
+            Ok(registration) => Some(
+                self.windows.entry(window).or_insert((registration, len)).0.keys(Registration::remote_key),
+            ),
             Err(error) => {
                 self.cache.unreserve(len);
-                self.explain(&Refusal::Device(error.source), len, notices);
+                self.explain(&Refusal::Device(error), len, notices);
                 None
             }
         }
@@ -146,13 +178,12 @@ impl Pinning {
     }
 
     fn register(&mut self, address: usize, len: usize, access: Access) -> Result<Region, Refusal> {
-        let register =
-            |bytes, access| self.domain.register(bytes, access, self.order).map_err(|error| error.source);
+        let register = |bytes, access| Registrations::new(&self.domains, bytes, access, self.order);
         let lease = self.cache.acquire(address..address + len, access, register)?;
-        let registration = self.cache.registration(lease);
         let key =
-            if access == Access::RemoteWrite { registration.remote_key() } else { registration.local_key() };
-        Ok(Region { start: Remote { address: address as u64, key }, len, lease })
+            if access == Access::RemoteWrite { Registration::remote_key } else { Registration::local_key };
+        let keys = self.cache.registration(lease).keys(key);
+        Ok(Region { start: Remote { address: address as u64, keys }, len, lease })
     }
 
     /// A buffer that cannot be registered is copied instead, which the user hears of if a limit is the cause.
@@ -183,20 +214,22 @@ impl Pinning {
         self.cache.pinned_bytes() < before
     }
 
+    pub fn leave_out(&mut self, rail: usize) {
+        self.domains[rail] = None;
+    }
+
     pub fn tick(&mut self) {
         self.cache.apply_changes();
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
-        let ((hits, misses), (pinned, peak)) = (self.cache.hits_and_misses(), self.domain.pinned());
+        let (hits, misses) = self.cache.hits_and_misses();
         stats.cache_hits += hits;
         stats.cache_misses += misses;
-        stats.pinned_bytes += pinned as u64;
-        stats.pinned_peak += peak as u64;
     }
 }
 
-/// What to add to the error of a connection that could not be made.
+/// What to add to the error of a queue pair that could not be made.
 pub fn shortage_advice(error: &VerbsError) -> String {
     match (error.is_out_of_memory(), locked_memory_limit()) {
         (false, _) => String::new(),

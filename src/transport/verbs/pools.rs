@@ -27,10 +27,13 @@ pub fn receive_slot(id: u64) -> Option<Slot> {
 }
 
 /// One mapping for both directions, with the receive buffers first. Where peers have queues of their own, those
-/// register and post the receive buffers.
+/// register and post the receive buffers. All ports send from the first one's buffers.
 pub struct Pools {
     receives: Receives,
-    registration: Registration,
+    /// The second is of the first port's send buffers, if this is another.
+    registrations: (Option<Registration>, Option<Registration>),
+    /// The address of the send buffer with slot 0, and its key.
+    sends: (usize, u32),
     /// Its free list holds the send buffers. The receive buffers go round through `receives` and `spent`.
     buffers: BufferPool<BUFFER_LEN>,
     spent: Vec<Slot>,
@@ -38,8 +41,14 @@ pub struct Pools {
 }
 
 impl Pools {
-    pub fn new(domain: &Arc<Domain>, sizes: &Sizes, settings: &Settings) -> sys::Result<Self> {
-        let (depth, count) = (sizes.receive_depth, sizes.send_buffers + sizes.receive_buffers());
+    pub fn new(
+        domain: &Arc<Domain>,
+        sizes: &Sizes,
+        first_port: Option<&Self>,
+        settings: &Settings,
+    ) -> sys::Result<Self> {
+        let own_sends = if first_port.is_some() { 0 } else { sizes.send_buffers };
+        let (depth, count) = (sizes.receive_depth, own_sends + sizes.receive_buffers());
         let mapped = BufferPool::new(count, settings.hugepage);
         let mut buffers = mapped.map_err(|source| VerbsError { verb: "mmap", source })?;
         let set_aside = buffers.set_aside(sizes.receive_buffers());
@@ -47,10 +56,19 @@ impl Pools {
             None => (0, set_aside, Receives::Shared(ReceiveQueue::new(domain, depth)?)),
             Some(_) => (set_aside.len(), Vec::new(), Receives::Own(depth)),
         };
-        let registration =
-            domain.register(buffers.span(first..count), Access::Local, WriteOrder::for_buffers(settings))?;
-        let mut pools =
-            Self { receives, registration, buffers, spent, batch: (depth / 16).clamp(1, MAX_CHAIN) };
+        let register = |bytes| domain.register(bytes, Access::Local, WriteOrder::for_buffers(settings));
+        let own = (first < count).then(|| register(buffers.span(first..count))).transpose()?;
+        let borrowed = first_port.map(|pools| register(pools.buffers.shared_span())).transpose()?;
+        let key = borrowed.as_ref().or(own.as_ref()).map_or(0, Registration::local_key);
+        let sends = (first_port.map_or(&buffers, |pools| &pools.buffers).address(Slot(0)), key);
+        let mut pools = Self {
+            receives,
+            registrations: (own, borrowed),
+            sends,
+            buffers,
+            spent,
+            batch: (depth / 16).clamp(1, MAX_CHAIN),
+        };
         pools.repost()?;
         Ok(pools)
     }
@@ -69,11 +87,17 @@ impl Pools {
         &mut self.buffers
     }
 
-    /// The front of a buffer, as a request names it.
+    /// The front of a send buffer, as a request names it.
     #[inline]
-    pub fn entry(&self, slot: Slot, len: usize) -> ibv_sge {
-        let (addr, length) = (self.buffers.address(slot) as u64, len.min(BUFFER_LEN) as u32);
-        ibv_sge { addr, length, lkey: self.registration.local_key() }
+    pub fn send_entry(&self, slot: Slot, len: usize) -> ibv_sge {
+        let addr = (self.sends.0 + usize::from(slot.0) * BUFFER_LEN) as u64;
+        ibv_sge { addr, length: len.min(BUFFER_LEN) as u32, lkey: self.sends.1 }
+    }
+
+    #[inline]
+    pub fn receive_entry(&self, slot: Slot) -> ibv_sge {
+        let lkey = self.registrations.0.as_ref().map_or(0, Registration::local_key);
+        ibv_sge { addr: self.buffers.address(slot) as u64, length: BUFFER_LEN as u32, lkey }
     }
 
     /// Hands back a buffer of the shared queue that nothing reads any more.
@@ -89,7 +113,7 @@ impl Pools {
             && let Receives::Shared(queue) = &self.receives
         {
             let buffers =
-                self.spent[first..].iter().map(|&slot| (receive_id(slot), self.entry(slot, BUFFER_LEN)));
+                self.spent[first..].iter().map(|&slot| (receive_id(slot), self.receive_entry(slot)));
             // SAFETY: a slot is read only between its completion and `recycle`, and the wire's queue pairs are
             // destroyed before its pools.
             let posted = unsafe { queue.post(buffers) };

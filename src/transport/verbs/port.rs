@@ -1,30 +1,15 @@
 //! What ports this node has, and which of them a rank takes.
 
-use std::net::Ipv6Addr;
-
 use rdma_sys::ibv_port_state;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::placement::Placement;
 use super::sys::{self, Context, Device};
+use crate::card::{Gid, LinkLayer};
 use crate::config::{Settings, named};
 
 /// The bit of a partition key without which a port can talk only to those that have it.
 pub(super) const FULL_MEMBER: u16 = 0x8000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum LinkLayer {
-    #[default]
-    Ethernet,
-    InfiniBand,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gid {
-    pub index: u8,
-    pub address: Ipv6Addr,
-    pub is_roce_v2: bool,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Port {
@@ -181,24 +166,31 @@ impl Port {
         (is_addressed, self.link_layer, (self.rate_gbps * 10.0) as u64)
     }
 
+    fn is_near(&self, place: &Placement) -> bool {
+        self.numa_node.is_some() && self.numa_node == place.numa_node
+    }
+
     fn fabric(&self) -> Option<(u16, u64)> {
         let prefix = self.gids.first().map_or(0, Gid::prefix);
         (self.link_layer == LinkLayer::InfiniBand).then_some((self.manager_lid, prefix))
     }
 }
 
-impl Gid {
-    /// On InfiniBand, it names the subnet.
-    pub fn prefix(&self) -> u64 {
-        (self.address.to_bits() >> 64) as u64
-    }
-
-    pub fn is_routable(&self) -> bool {
-        !self.address.to_ipv4_mapped().map_or(self.address.is_unicast_link_local(), |v4| v4.is_link_local())
-    }
+/// The positions of the ports that a rank takes beside its first: the nearest, then the fastest, then the next in order.
+/// They need not be on its fabric, as pings show what reaches what.
+pub fn further(ports: &[Port], first: usize, settings: &Settings, place: &Placement) -> Vec<usize> {
+    let kind = |port: &Port| (port.merit().0, port.link_layer);
+    let in_order = (first + 1..ports.len()).chain(0..first);
+    let mut usable = Vec::from_iter(
+        in_order
+            .filter(|&it| ports[it].obstacle(settings).is_none() && kind(&ports[it]) == kind(&ports[first])),
+    );
+    usable.sort_by_key(|&it| std::cmp::Reverse((ports[it].is_near(place), ports[it].merit())));
+    usable.truncate(settings.rails - 1);
+    usable
 }
 
-/// For each port, why this rank passes it over. The one that it takes, if any, has `None`.
+/// For each port, why this rank does not take it first. The one that it takes, if any, has `None`.
 ///
 /// The ranks of a node spread over the best ports, and over the nearest of those if some are nearer. A rank
 /// takes the first of the best instead, unless its own `reaches` that one: so every rank is on that one's fabric.
@@ -232,7 +224,7 @@ pub fn choose(
     );
 
     let mut unspread = verdicts.clone();
-    let is_near = |port: &Port| port.numa_node.is_some() && port.numa_node == place.numa_node;
+    let is_near = |port: &Port| port.is_near(place);
     if remaining(&verdicts).into_iter().any(is_near) {
         keep(&mut verdicts, &is_near, "an equal port is on this rank's NUMA node".into());
     }

@@ -1,4 +1,4 @@
-//! A reliable queue pair: its states, and posting to it.
+//! A queue pair, reliable or for datagrams: its states, and posting to it. And the address handles that datagrams need.
 
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, zeroed};
@@ -11,16 +11,46 @@ use rdma_sys::*;
 use super::address::Path;
 use super::sys::{CompletionQueue, Domain, ReceiveQueue, Result, created, owner, succeeded};
 use crate::config::Settings;
-use crate::transport::link::{MAX_CHAIN, Operation};
-use crate::transport::traits::Remote;
+use crate::transport::link::{ChannelAddress, MAX_CHAIN, Operation, Spot};
 
 /// The retry count that means "for ever". A receiver that computes for an hour is not dead.
 const ALWAYS_RETRY: u8 = 7;
+/// A datagram with any other is dropped by the device. Only the kernel may set the top bit.
+const QKEY: u32 = u32::from_be_bytes(*b"fery");
 
 owner!(QueuePair(ibv_qp, ibv_destroy_qp) {
     _completions: Arc<CompletionQueue>,
     _receives: Receives
 });
+
+owner!(AddressHandle(ibv_ah, ibv_destroy_ah) { _domain: Arc<Domain> });
+
+fn address_vector(path: &Path) -> ibv_ah_attr {
+    // SAFETY: the structure is plain data.
+    let mut it: ibv_ah_attr = unsafe { zeroed() };
+    (it.dlid, it.sl, it.port_num) = (path.lid, path.service_level, path.port);
+    if let Some((sgid_index, raw)) = path.global {
+        let (dgid, traffic_class) = (ibv_gid { raw }, path.traffic_class);
+        it.is_global = 1;
+        it.grh = ibv_global_route { dgid, flow_label: 0, sgid_index, hop_limit: 64, traffic_class };
+    }
+    it
+}
+
+impl AddressHandle {
+    /// On RoCE the kernel waits for ARP here, for up to a second.
+    pub fn new(domain: &Arc<Domain>, path: &Path) -> Result<Self> {
+        // SAFETY: the domain is alive and the handle keeps it so, and the attributes outlive the call.
+        let raw = unsafe { ibv_create_ah(domain.as_ptr(), &mut address_vector(path)) };
+        Ok(Self { raw: created("ibv_create_ah", raw)?, _domain: Arc::clone(domain) })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Service {
+    Reliable,
+    Datagram,
+}
 
 /// Where a queue pair finds its receive buffers.
 #[derive(Clone)]
@@ -60,7 +90,7 @@ impl Request {
             (Some(_), Some(_)) => ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
         };
         request.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
-        if let Some(Remote { address, key }) = remote {
+        if let Some(Spot { address, key }) = remote {
             request.wr.rdma = rdma_t { remote_addr: address, rkey: key };
         }
         request.send_flags = if self.is_inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 }
@@ -71,21 +101,22 @@ impl Request {
 
 impl QueuePair {
     pub fn new(
+        service: Service,
         completions: &Arc<CompletionQueue>,
         receives: &Receives,
         depth: usize,
         inline: usize,
     ) -> Result<Self> {
-        Self::create(completions, receives, depth, inline).map(|(queue_pair, _)| queue_pair)
+        Self::create(service, completions, receives, depth, inline).map(|(queue_pair, _)| queue_pair)
     }
 
     /// No call says how much may be inline, so this asks for less and less until the device agrees. Drivers refuse
     /// with various errors, so it must come before the pools, while none can mean that memory is short.
-    pub fn max_inline(domain: &Arc<Domain>, depth: usize, most: usize) -> Result<usize> {
+    pub fn max_inline(service: Service, domain: &Arc<Domain>, depth: usize, most: usize) -> Result<usize> {
         let completions = CompletionQueue::new(domain, depth + 1)?;
         let mut asked = most;
         loop {
-            match Self::create(&completions, &Receives::Own(1), depth, asked) {
+            match Self::create(service, &completions, &Receives::Own(1), depth, asked) {
                 Ok((_, granted)) => return Ok(granted.min(asked)),
                 Err(_) if asked > 0 => asked = asked.saturating_sub(32),
                 Err(error) => return Err(error),
@@ -95,6 +126,7 @@ impl QueuePair {
 
     /// Also returns how much may be inline.
     fn create(
+        service: Service,
         completions: &Arc<CompletionQueue>,
         receives: &Receives,
         depth: usize,
@@ -116,7 +148,10 @@ impl QueuePair {
                 max_recv_sge,
                 max_inline_data: inline as u32,
             },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
+            qp_type: match service {
+                Service::Reliable => ibv_qp_type::IBV_QPT_RC,
+                Service::Datagram => ibv_qp_type::IBV_QPT_UD,
+            },
             sq_sig_all: 0,
         };
         // bnxt_re refuses without setting it, and an old ENOMEM would pass for a shortage.
@@ -150,8 +185,14 @@ impl QueuePair {
     }
 
     /// Takes a new queue pair all the way to ready-to-send. Each key says what a peer may do with it.
-    pub fn connect(&self, path: &Path, settings: &Settings) -> Result<()> {
+    pub fn connect(
+        &self,
+        path: &Path,
+        [ours, theirs]: [ChannelAddress; 2],
+        settings: &Settings,
+    ) -> Result<()> {
         use ibv_qp_attr_mask as Mask;
+        let read_depth = ours.read_depth.min(theirs.read_depth).max(1);
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         self.enter("ibv_modify_qp to INIT", ibv_qp_state::IBV_QPS_INIT, mask, |it| {
             (it.pkey_index, it.port_num) = (path.pkey_index, path.port);
@@ -162,16 +203,9 @@ impl QueuePair {
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
         self.enter("ibv_modify_qp to RTR", ibv_qp_state::IBV_QPS_RTR, mask, |it| {
-            (it.path_mtu, it.dest_qp_num, it.rq_psn) = (path.mtu.into(), path.queue_pair, path.receive_psn);
-            (it.max_dest_rd_atomic, it.min_rnr_timer) = (path.read_depth, settings.rnr_timer);
-            (it.ah_attr.dlid, it.ah_attr.sl, it.ah_attr.port_num) =
-                (path.lid, settings.service_level, path.port);
-            if let Some((sgid_index, raw)) = path.global {
-                let (dgid, traffic_class) = (ibv_gid { raw }, path.traffic_class);
-                it.ah_attr.is_global = 1;
-                it.ah_attr.grh =
-                    ibv_global_route { dgid, flow_label: 0, sgid_index, hop_limit: 64, traffic_class };
-            }
+            (it.path_mtu, it.ah_attr) = ((path.mtu / 128).ilog2(), address_vector(path));
+            (it.dest_qp_num, it.rq_psn) = (theirs.queue_pair & 0xff_ffff, theirs.psn & 0xff_ffff);
+            (it.max_dest_rd_atomic, it.min_rnr_timer) = (read_depth, settings.rnr_timer);
         })?;
 
         let mask =
@@ -182,10 +216,44 @@ impl QueuePair {
             mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             |it| {
                 (it.sq_psn, it.timeout, it.retry_cnt) =
-                    (path.send_psn, settings.ack_timeout, settings.retry_count);
-                (it.rnr_retry, it.max_rd_atomic) = (ALWAYS_RETRY, path.read_depth);
+                    (ours.psn, settings.ack_timeout, settings.retry_count);
+                (it.rnr_retry, it.max_rd_atomic) = (ALWAYS_RETRY, read_depth);
             },
         )
+    }
+
+    /// Takes a datagram queue pair to ready-to-send from any state. It keeps its number, and forgets all that was posted.
+    pub fn restart(&self, port: u8, pkey_index: u16) -> Result<()> {
+        use {ibv_qp_attr_mask as Mask, ibv_qp_state::*};
+        self.enter("ibv_modify_qp to RESET", IBV_QPS_RESET, Mask(0), |_| {})?;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
+        self.enter("ibv_modify_qp to INIT", IBV_QPS_INIT, mask, |it| {
+            (it.pkey_index, it.port_num, it.qkey) = (pkey_index, port, QKEY);
+        })?;
+        self.enter("ibv_modify_qp to RTR", IBV_QPS_RTR, Mask(0), |_| {})?;
+        self.enter("ibv_modify_qp to RTS", IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})
+    }
+
+    /// # Safety
+    /// Inline bytes must be readable during the call. The handle must live until the request is known to be done, or
+    /// the queue pair is restarted or destroyed.
+    #[inline]
+    pub unsafe fn post_datagram(
+        &self,
+        request: Request,
+        id: u64,
+        handle: &AddressHandle,
+        queue_pair: u32,
+    ) -> Result<()> {
+        let mut room = MaybeUninit::uninit();
+        let request = request.build(&mut room, null_mut());
+        // SAFETY: the request lies in `room`, which outlives the call. The caller answers for the rest.
+        unsafe {
+            (*request).wr_id = id;
+            (*request).wr.ud =
+                ud_t { ah: handle.as_ptr(), remote_qpn: queue_pair & 0xff_ffff, remote_qkey: QKEY };
+            succeeded("ibv_post_send", ibv_post_send(self.as_ptr(), request, &mut null_mut()))
+        }
     }
 
     /// Stops all traffic, and has every outstanding request complete with an error.
@@ -196,7 +264,7 @@ impl QueuePair {
     /// Posts a buffer to the queue pair's own receive queue.
     ///
     /// # Safety
-    /// The buffer is the device's until its completion has been polled, or the queue pair destroyed.
+    /// The buffer is the device's until its completion has been polled, or the queue pair restarted or destroyed.
     pub unsafe fn post_receive(&self, id: u64, mut entry: ibv_sge) -> Result<()> {
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
         // SAFETY: the request outlives the call, and the caller answers for the buffer.

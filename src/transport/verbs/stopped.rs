@@ -5,11 +5,10 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 use super::queue_pair::QueuePair;
+use crate::memory::USUAL_ENTRIES;
 
 /// For devices that never report a queue pair's last receive, such as Soft-RoCE in Linux 6.1.
 const BACKSTOP: Duration = Duration::from_secs(2);
-/// Room for those that wait at one time, unless a great many close together.
-const USUAL_COUNT: usize = 64;
 
 struct Entry {
     number: u32,
@@ -27,22 +26,26 @@ pub struct Stopped {
 
 impl Default for Stopped {
     fn default() -> Self {
-        let flushed = FxHashSet::with_capacity_and_hasher(USUAL_COUNT, Default::default());
-        Self { entries: Vec::with_capacity(USUAL_COUNT), flushed }
+        let flushed = FxHashSet::with_capacity_and_hasher(USUAL_ENTRIES, Default::default());
+        Self { entries: Vec::with_capacity(USUAL_ENTRIES), flushed }
     }
 }
 
 impl Stopped {
     /// False if it has been destroyed already.
-    pub fn add(&mut self, queue_pair: QueuePair, outstanding: usize, shares_receives: bool) -> bool {
+    pub fn add(&mut self, queue_pair: QueuePair, outstanding: usize, may_hold_receives: bool) -> bool {
         let number = queue_pair.number();
         // One that will not stop is destroyed instead, so that it cannot touch what its owner frees next.
         let queue_pair = queue_pair.stop().is_ok().then_some(queue_pair);
         // These hold no shared buffer. They wait only until the completions that bear their number have been taken.
         let is_kept = queue_pair.is_some();
-        let until = (!is_kept || !shares_receives).then_some(Duration::ZERO);
+        let until = (!is_kept || !may_hold_receives).then_some(Duration::ZERO);
         self.entries.push(Entry { number, queue_pair, outstanding, until });
         is_kept
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
     pub fn mark_flushed(&mut self, number: u32) {

@@ -134,6 +134,13 @@ pub fn devices(is_wanted: impl Fn(&str) -> bool) -> Vec<Device> {
     }
 }
 
+/// Opens one device, among those that have been listed or else afresh.
+pub fn take_context(listed: &mut [Device], name: &str) -> Result<Context> {
+    let take = |devices: &mut [Device]| devices.iter_mut().find(|it| it.name == name)?.context.take();
+    let vanished = VerbsError { verb: "ibv_get_device_list", source: io::ErrorKind::NotFound.into() };
+    take(listed).or_else(|| take(&mut devices(|it| it == name))).unwrap_or(Err(vanished))
+}
+
 /// What an asynchronous event means for ferry.
 pub enum Alarm {
     /// In its state, LID, GIDs or partitions.

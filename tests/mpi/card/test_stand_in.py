@@ -53,6 +53,10 @@ def test_legal_program_trips_no_rule(run, card):
         ("send_outside_key", "mlx5-ib", 5, "outside their key"),
         ("receive_outside_key", "e810", 5, "outside their key"),
         ("empty_behind_bytes", "bnxt", 5, "chained behind"),
+        ("destroyed_handle", "mlx5-ib", 5, "has been destroyed"),
+        ("foreign_handle", "mlx5-ib", 5, "another domain or port"),
+        ("handle_destroyed_early", "bnxt", 6, "destroyed before"),
+        ("changed_datagram", "mlx5-ib", 6, "changed before"),
         ("changed_buffer", "mlx5-ib", 6, "changed before"),
         ("early_deregistration", "mlx5-ib", 6, "deregistered before"),
         ("unacknowledged_event", "mlx5-ib", 9, "acknowledged"),
@@ -161,6 +165,65 @@ def test_changed_addresses(run):
         "y:1 link=1 lid=3 manager=1 pkey=0xffff gid=fe80::200:0:0:3 type=0",
         "y:1 link=1 lid=9 manager=1 pkey=0x7fff gid=fe80::200:0:0:99 type=0",
     ]
+
+
+@mark.parametrize("card", MOST_INLINE)
+def test_legal_datagrams_trip_no_rule_and_escape_the_reliable_limits(run, card):
+    staging = {"QUEUE_PAIRS": 0, "RECEIVES": 0, "RTR_TIMEOUTS": 9}
+    (summary,) = run(f"datagrams legal {MOST_INLINE[card]}", card, **staging).cards
+    assert (summary["datagrams"], summary["lost_datagrams"], summary["address_handles"]) == (7, 0, 1)
+    assert summary["queue_pairs"] == summary["rtr_timeouts"] == 0 and "port" not in summary
+
+
+@mark.parametrize(
+    ("card", "staging", "scenario", "fates"),
+    [
+        ("mlx5-ib", {"PORTS": "x:1; x:2"}, "send_over right 0", "arrived"),
+        ("mlx5-ib", {"PORTS": "x:1; x:2"}, "send_over own_address 0", "lost"),
+        ("mlx5-ib", {"PORTS": "x lid=5; y lid=5 fabric=1"}, "send_over right 0", "lost"),
+        ("mlx5-ib", {"PORTS": "x; y prefix=0xfec0000000000001"}, "send_over global 0", "lost"),
+        ("mlx5-ib", {"PORTS": "x; y grh=1"}, "send_over right 0", "lost"),
+        ("mlx5-ib", {"PORTS": "x; y grh=1"}, "send_over global 0", "arrived"),
+        ("mlx5-ib", {"PORTS": "x; y state=down"}, "send_over right 0", "lost"),
+        ("mlx5-ib", {"PORTS": "pkeys=0x7fff,0xffff"}, "send_over right 0", "lost"),
+        ("mlx5-ib", {"PORTS": "pkeys=0x7fff,0xffff"}, "send_over second_pkey 0", "arrived"),
+        ("mlx5-ib", {}, "send_over wrong_qkey 0", "lost"),
+        ("mlx5-ib", {}, "send_over own_qkey 0", "arrived"),
+        ("mlx5-roce", {"PORTS": "x; y"}, "send_over own_address 0", "lost"),
+        ("mlx5-roce", {"PORTS": "x; y subnet=1"}, "send_over right 0", "arrived"),
+        ("mlx5-roce", {"PORTS": "x; y subnet=1"}, "send_over roce_v1 0", "lost"),
+        ("mlx5-roce", {"PATH_MTU": 1024}, "send_over right 1025 1024", "lost arrived"),
+        ("mlx5-roce", {"INBOUND_MTU": 1024}, "send_over right 1025 1024", "lost arrived"),
+        ("mlx5-roce", {"PORTS": "x; y mtu=1024"}, "send_over right 1025 1024", "lost arrived"),
+        ("mlx5-ib", {"CHANGES": "pkeys=0x7fff after=2"}, "send_over right 0 0", "arrived lost"),
+        ("mlx5-ib", {"CHANGES": "lid=9 after=2"}, "readdress", "arrived lost arrived"),
+        ("bnxt", {"CHANGES": "address=9 after=2"}, "readdress", "arrived lost arrived"),
+        ("mlx5-ib", {"PORTS": "x; y", "CHANGES": "down_ms=1000 after=1"}, "flap", "lost arrived"),
+    ],
+)
+def test_fates_of_datagrams(run, card, staging, scenario, fates):
+    result = run(f"datagrams {scenario}", card, **staging)
+    assert (result.stdout, result.cards[0]["lost_datagrams"]) == (fates, fates.count("lost"))
+
+
+@mark.parametrize("mtu", [256, 4096])
+def test_datagram_above_the_mtu_fails(run, mtu):
+    run(f"datagrams too_long {mtu}", PORTS=f"x mtu={mtu}; y")
+
+
+@mark.parametrize("scenario", ["refusals", "reset_forgets", "handles_from_a_thread"])
+def test_datagram_queue_pairs_and_handles(run, scenario):
+    run(f"datagrams {scenario}", "mlx5-roce", PORTS="x; y")
+
+
+def test_datagrams_share_completion_queues_with_a_reliable_pair(run):
+    (summary,) = run("datagrams beside_reliable", QUEUE_PAIRS=2, RECEIVES=1).cards
+    assert (summary["queue_pairs"], summary["datagrams"], summary["lost_datagrams"]) == (2, 2, 1)
+
+
+def test_exhaustion_of_handles(run):
+    result = run("datagrams exhaustion", ADDRESS_HANDLES=3)
+    assert (result.stdout, result.cards[0]["address_handles"]) == ("3", 4)
 
 
 def test_timeouts_at_rtr_and_the_path_in_the_summary(run):

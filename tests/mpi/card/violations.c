@@ -1,5 +1,5 @@
 /* Each scenario does one thing that a card would silently get wrong. The stand-in must abort it. */
-#include "ends.h"
+#include "datagrams.h"
 
 static void send_before_rts(void)
 {
@@ -94,11 +94,41 @@ static void unacknowledged_event(void)
     ibv_destroy_qp(a.qp);
 }
 
+static void handle_destroyed_early(void)
+{
+    start_ends(8);
+    post(datagram(8, INLINE | SIGNALLED));
+    ibv_destroy_ah(handle);
+}
+
+static void destroyed_handle(void)
+{
+    start_ends(0);
+    ibv_destroy_ah(handle);
+    post(datagram(8, SIGNALLED));
+}
+
+static void foreign_handle(void)
+{
+    start_ends(0);
+    handle = ibv_create_ah(b.pd, &b.path.ah_attr);
+    post(datagram(8, SIGNALLED));
+}
+
+static void changed_datagram(void)
+{
+    start_ends(0);
+    post(datagram(8, SIGNALLED));
+    a.buffer[0]++;
+    next_completion(&a);
+}
+
 int main(int argc, char **argv)
 {
     return RUN_ONE(argc, argv, SCENARIO(send_before_rts), SCENARIO(receive_before_init),
                    SCENARIO(nothing_signalled), SCENARIO(small_completion_queue), SCENARIO(empty_entry),
                    SCENARIO(excess_inline), SCENARIO(send_outside_key), SCENARIO(receive_outside_key),
                    SCENARIO(empty_behind_bytes), SCENARIO(changed_buffer), SCENARIO(early_deregistration),
-                   SCENARIO(unacknowledged_event));
+                   SCENARIO(unacknowledged_event), SCENARIO(handle_destroyed_early),
+                   SCENARIO(destroyed_handle), SCENARIO(foreign_handle), SCENARIO(changed_datagram));
 }

@@ -40,6 +40,7 @@ static inline void expect_failure(int error)
     for (char *end; (end = strchr(text, '\n'));)
         *end = ' ';
     printf("rank %d got: %s\n", rank, text);
+    printf("it took %.2f s\n", now() - start);
 }
 
 static inline void connect_all_then_die(void)

@@ -35,17 +35,24 @@ class Fabric(ExitStack):
         self.callback(shell, f"ip link delete {device}")
         self.attach(device, [address], up)
 
-    def cable(self, left=("198.19.0.1",), right=("198.19.0.2",), mtus=(9000, 9000)):
+    def cable(self, left=("198.19.0.1",), right=("198.19.0.2",), mtus=(9000, 9000), suffix=""):
         """The devices `left` and `right`, which reach each other only between addresses of one network."""
-        shell(f"ip link add left mtu {mtus[0]} type veth peer name right mtu {mtus[1]}")
-        self.callback(shell, "ip link delete left")
-        shell("""
-            for end in left right; do
+        ends = f"left{suffix}", f"right{suffix}"
+        shell(f"ip link add {ends[0]} mtu {mtus[0]} type veth peer name {ends[1]} mtu {mtus[1]}")
+        self.callback(shell, f"ip link delete {ends[0]}")
+        shell(f"""
+            for end in {" ".join(ends)}; do
                 echo 1 >/proc/sys/net/ipv4/conf/$end/accept_local
                 echo 2 >/proc/sys/net/ipv4/conf/$end/arp_ignore
                 echo 1 >/proc/sys/net/ipv6/conf/$end/disable_ipv6
                 ip link set $end up
             done
         """)
-        self.attach("left", left, up=True)
-        self.attach("right", right, up=True)
+        self.attach(ends[0], left, up=True)
+        self.attach(ends[1], right, up=True)
+
+
+def shape(netem, *devices):
+    """Spoils what leaves these devices. With no words for netem, mends them."""
+    action = f"replace dev {{}} root netem {netem}" if netem else "delete dev {} root"
+    shell("\n".join(f"tc qdisc {action.format(device)}" for device in devices))

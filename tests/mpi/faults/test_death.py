@@ -1,5 +1,6 @@
 """A peer's death gives the survivors an error that names it. death.c checks its class and its delay."""
 
+import re
 import socket
 
 import pytest
@@ -40,6 +41,16 @@ def run_with_death(mpi, *arguments, program="faults/death", **placement):
 )
 def test_ferry_notices_a_killed_peer_by_itself(mpi, scenario, cliques):
     assert_survived(run_with_death(mpi, scenario, "unnoticed", cliques=cliques))
+
+
+@pytest.mark.heavy
+@pytest.mark.verbs
+@pytest.mark.parametrize("queue_pairs", [0, 64])
+@pytest.mark.parametrize("scenario", ["probe", "streaming"])
+def test_figures_of_a_death(mpi, scenario, queue_pairs):
+    result = run_with_death(mpi, scenario, "unnoticed", settings={"QUEUE_PAIRS": queue_pairs})
+    assert_survived(result)
+    print(f"\n{scenario}, QUEUE_PAIRS={queue_pairs}:", re.search("it took .*", result.stdout)[0])
 
 
 @pytest.mark.tcp

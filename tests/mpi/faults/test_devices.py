@@ -10,8 +10,7 @@ pytestmark = pytest.mark.verbs
 PAIRS = ("faults/connections", "pairs")
 AUTO = {"TRANSPORT": "auto"}
 ACROSS_THE_CABLE = by_rank("DEVICES", "left", "right")
-# The device gives up after about half a second, instead of ten.
-IMPATIENT = {"ACK_TIMEOUT": 14}
+IMPATIENT = {"LINK_TIMEOUT": 2}
 
 
 def assert_fell_back_to_tcp(result):
@@ -83,13 +82,13 @@ def test_port_goes_down_in_mid_job(mpi, fabric):
         shell("ip link set right down")
         assert "DOWN" in port_file("right", "state")
 
-    job = mpi.start("faults/death", "broken_link", inner=ACROSS_THE_CABLE)
+    job = mpi.start("faults/death", "broken_link", inner=ACROSS_THE_CABLE, settings=IMPATIENT)
     break_link(job, mpi.folder, cut=take_down, mend=lambda: shell("ip link set right up"))
 
 
 def test_fabric_drops_everything_while_the_ports_stay_up(mpi, fabric):
     fabric.cable()
-    job = mpi.start("faults/death", "broken_link", inner=ACROSS_THE_CABLE, settings={"ACK_TIMEOUT": 16})
+    job = mpi.start("faults/death", "broken_link", inner=ACROSS_THE_CABLE, settings=IMPATIENT)
     break_link(
         job,
         mpi.folder,

@@ -39,6 +39,7 @@ def test_threads_all_advance(mpi):
 
 
 @pytest.mark.parametrize("count", [100, heavy(1000)])
+@pytest.mark.alone
 def test_waiting_ranks_give_way(mpi, count):
     two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
 
@@ -57,10 +58,17 @@ def test_everyone_to_everyone(mpi, ranks):
     assert result.total("eager_messages") >= ranks * (ranks - 1) and not result.log("warn"), result
 
 
+@pytest.mark.tcp
 def test_soft_descriptor_limit_is_raised(mpi):
     mpi.run("faults/connections", "storm_with_two_descriptors", 0, ranks=5)
 
 
+@pytest.mark.verbs
+def test_peers_over_verbs_need_no_descriptor(mpi):
+    mpi.run("faults/connections", "storm_with_two_descriptors", 1, ranks=5)
+
+
+@pytest.mark.tcp
 def test_hard_descriptor_limit_is_named(mpi):
     assert "ulimit -n" in refusal(mpi, "faults/connections", "storm_with_two_descriptors", 1, ranks=5)
 

@@ -144,9 +144,12 @@ static void idle(void)
     transfer(false, false, 4);
     MPI_Barrier(WORLD);
     usleep(200000);
-    long before = wakeups_of_other_threads();
-    sleep(1);
-    CHECK_IS(wakeups_of_other_threads() - before, <, 20);
+    /* Over verbs, the first ping may come only in the second of these. */
+    for (int second = 0; second < 2; second++) {
+        long before = wakeups_of_other_threads();
+        sleep(1);
+        CHECK_IS(wakeups_of_other_threads() - before, <, 20);
+    }
     MPI_Barrier(WORLD);
 }
 

@@ -32,10 +32,24 @@ static void greet_everyone(void)
     }
 }
 
+/* A connection holds a socket, or a queue pair, whose queue is mapped. */
+static int connection_parts(pid_t process)
+{
+    char path[64], line[512];
+    snprintf(path, sizeof path, "/proc/%d/maps", process);
+    FILE *maps = fopen(path, "r");
+    CHECK_THAT(maps, "cannot read %s", path);
+    int count = open_sockets(process);
+    while (fgets(line, sizeof line, maps))
+        count += strstr(line, "/infiniband/uverbs") != NULL;
+    fclose(maps);
+    return count;
+}
+
 /* Ranks 0 and 1 finalize, and rank 2 holds them up while it watches rank 0 from outside MPI. */
 static void watch_the_close(double seconds)
 {
-    struct { pid_t process; int sockets; } first = { getpid(), open_sockets(getpid()) };
+    struct { pid_t process; int parts; } first = { getpid(), connection_parts(getpid()) };
     if (rank == 0)
         leave_note("first", &first, sizeof first);
     if (rank == 1)
@@ -43,9 +57,9 @@ static void watch_the_close(double seconds)
     if (rank == 2) {
         await_note("first", &first, sizeof first);
         await("second");
-        for (double start = now(); now() - start < seconds && open_sockets(first.process) == first.sockets;)
+        for (double start = now(); now() - start < seconds && connection_parts(first.process) == first.parts;)
             usleep(5000);
-        printf("closed_early=%d\n", first.sockets - open_sockets(first.process));
+        printf("closed_early=%d\n", first.parts - connection_parts(first.process));
     }
 }
 

@@ -122,6 +122,32 @@ static void polling(void)
     close_window();
 }
 
+/* Rank 0 only fetches and flushes, until the last rank has finished a collective that needs several steps of rank 0's. */
+static void flushing(void)
+{
+    static int64_t sums[WORDS];
+    int last = ranks - 1;
+    int64_t one = 1, is_finished = 0;
+    MPI_Request request;
+    for (int i = 0; i < WORDS; i++)
+        sums[i] = i;
+    open_window();
+    MPI_Win_lock_all(0, window);
+    MPI_Iallreduce(MPI_IN_PLACE, sums, WORDS, MPI_INT64_T, MPI_SUM, WORLD, &request);
+    for (double start = now(); rank == 0 && !is_finished;) {
+        CHECK_THAT(now() - start < 30, "the collective has not finished in 30 s");
+        MPI_Fetch_and_op(NULL, &is_finished, MPI_INT64_T, last, at(last, 0), MPI_NO_OP, window);
+        MPI_Win_flush(last, window);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (rank == last)
+        MPI_Accumulate(&one, 1, MPI_INT64_T, last, at(last, 0), 1, MPI_INT64_T, MPI_REPLACE, window);
+    MPI_Win_unlock_all(window);
+    close_window();
+    for (int i = 0; i < WORDS; i++)
+        CHECK_EQ(sums[i], (int64_t) i * ranks);
+}
+
 /* All ranks, near and far, draw tickets from rank 0 and add to a long row of its words. */
 static void atomicity(void)
 {
@@ -265,6 +291,27 @@ static void own_exposure(void)
     close_window();
 }
 
+/* A neighbour's way of copying changes within some of these batches. */
+static void long_batches(void)
+{
+    enum { PART = WORDS / 5 };
+    static int64_t sent[WORDS], got[WORDS];
+    int target = (rank + 1) % ranks;
+    open_window();
+    for (int round = 0; round < 4; round++) {
+        fill(sent, sizeof sent, round);
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window);
+        for (int word = 0; word < WORDS; word += PART)
+            MPI_Put(sent + word, PART, MPI_INT64_T, target, at(target, word), PART, MPI_INT64_T, window);
+        MPI_Win_flush(target, window);
+        for (int word = 0; word < WORDS; word += PART)
+            MPI_Get(got + word, PART, MPI_INT64_T, target, at(target, word), PART, MPI_INT64_T, window);
+        MPI_Win_unlock(target, window);
+        VERIFY(got, sizeof got, round);
+    }
+    close_window();
+}
+
 /* A freed window's registration, and so its key, is gone. */
 static void pinning(void)
 {
@@ -280,5 +327,5 @@ int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(pinning), SCENARIO(targets_compute), SCENARIO(polling), SCENARIO(atomicity),
                          SCENARIO(exclusion), SCENARIO(wide_elements), SCENARIO(out_of_range), SCENARIO(refused_request),
-                         SCENARIO(own_exposure));
+                         SCENARIO(own_exposure), SCENARIO(flushing), SCENARIO(long_batches));
 }
