@@ -26,8 +26,6 @@ struct Record {
 #[derive(Default)]
 pub struct CopyChoice {
     records: [Record; SIZE_BOUNDS.len() + 1],
-    /// When the wait for its next streamed piece began, in ticks.
-    waiting_since: u64,
 }
 
 impl CopyChoice {
@@ -42,11 +40,6 @@ impl CopyChoice {
         // One copy leaves the neighbour's core free, so it wins a close race.
         let streaming_wins = matches!(*costs, [Some(direct), Some(stream)] if stream * 1.125 < direct);
         if streaming_wins == is_trial { Way::Direct } else { Way::Stream }
-    }
-
-    /// Begins the wait for a streamed piece, and returns how long the last wait took.
-    pub fn restart_wait(&mut self, now: u64) -> u64 {
-        now.saturating_sub(std::mem::replace(&mut self.waiting_since, now))
     }
 
     /// Takes the time for `len` bytes of a message of this size.

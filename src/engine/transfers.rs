@@ -79,7 +79,14 @@ struct Share {
     active: usize,
     waiting: Fifo,
     /// Only for a neighbour that has sent a large message.
-    choice: Option<Box<CopyChoice>>,
+    timing: Option<Box<Timing>>,
+}
+
+#[derive(Default)]
+struct Timing {
+    choice: CopyChoice,
+    /// When the wait for the next streamed piece began, in ticks.
+    waiting_since: u64,
 }
 
 pub struct Transfers {
@@ -179,12 +186,12 @@ impl Transfers {
         let Transfer { peer, receive, status, timed_piece, source, .. } = transfer;
         let Some((from, into)) = source.zip(receive.buffer.bytes_mut()) else { return false };
         let (is_first, began) = (!self.has_any(*peer), shared.transport.ticks());
-        let mut choice = shared.times_copies.then(|| self.shares[*peer].choice.get_or_insert_default());
-        if let Some(choice) = &mut choice
-            && choice.choose(status.size) == Way::Stream
+        let mut timing = shared.times_copies.then(|| self.shares[*peer].timing.get_or_insert_default());
+        if let Some(timing) = &mut timing
+            && timing.choice.choose(status.size) == Way::Stream
         {
             if is_first {
-                choice.restart_wait(began);
+                timing.waiting_since = began;
             }
             *timed_piece = Some(0);
             return false;
@@ -192,8 +199,8 @@ impl Transfers {
         if !shared.transport.fetch(*peer, from, into) {
             return false;
         }
-        if let Some(choice) = choice {
-            choice.learn(
+        if let Some(timing) = timing {
+            timing.choice.learn(
                 Way::Direct,
                 status.size,
                 into.len(),
@@ -308,8 +315,9 @@ impl Transfers {
     /// Called when all the bytes announced so far are in place.
     pub fn advance<T: Transport, H>(&mut self, shared: &mut Shared<T, H>, outbox: &mut Outbox, index: u16) {
         let transfer = &self.pool[index.into()];
-        if let Some(choice) = &mut self.shares[transfer.peer].choice {
-            let ticks = choice.restart_wait(shared.transport.ticks());
+        if let Some(Timing { choice, waiting_since }) = self.shares[transfer.peer].timing.as_deref_mut() {
+            let now = shared.transport.ticks();
+            let ticks = now.saturating_sub(std::mem::replace(waiting_since, now));
             if let Some(len) = transfer.timed_piece {
                 choice.learn(Way::Stream, transfer.status.size, len, ticks);
             }

@@ -140,13 +140,13 @@ impl<W: Wire> Links<W> {
         self.explore(peer);
         let (is_unanswered, resend_due) = self.tend_flight(peer);
         let is_stalled = (self.has_bundle(peer) && self.tend_bundle(peer, chunks == 0)) || is_unanswered;
-        let needs_review = self.has_bundle(peer) || resend_due == Duration::MAX;
+        let needs_review = self.has_bundle(peer) || resend_due.is_none();
         let link = find(&mut self.links, peer);
         link.debt.is_due |= link.debt.has_arrivals;
         if link.has_work() {
             self.post(peer);
         }
-        let due = self.inquire(peer, is_stalled, signals).min(resend_due);
+        let due = self.inquire(peer, is_stalled, signals).min(resend_due.unwrap_or(Duration::MAX));
         self.recount(peer);
         (!needs_review || due <= now + REVIEW_INTERVAL).then_some(due)
     }
@@ -164,7 +164,7 @@ impl<W: Wire> Links<W> {
     }
 
     /// Says whether it has stalled, and when to look again if it awaits an answer.
-    fn tend_flight(&mut self, peer: PeerId) -> (bool, Duration) {
+    fn tend_flight(&mut self, peer: PeerId) -> (bool, Option<Duration>) {
         let (link, now) = (find(&mut self.links, peer), self.shared.now);
         let has_bundle = link.has_open_bundle();
         if !has_bundle {
@@ -172,14 +172,14 @@ impl<W: Wire> Links<W> {
         }
         if (has_bundle || link.sender.kept().is_empty()) && !link.is_pinged {
             link.flight.rest();
-            return (false, Duration::MAX);
+            return (false, None);
         }
         let (is_late, due) = link.flight.watch(now, contact(&mut self.contacts, peer).our_token);
         if is_late {
             link.sender.kept().for_each(|number| link.sender.shelve(number, &mut self.shared));
             self.ask(peer);
         }
-        (find(&mut self.links, peer).flight.is_stalled(), due)
+        (find(&mut self.links, peer).flight.is_stalled(), Some(due))
     }
 
     fn recount(&mut self, peer: PeerId) {
