@@ -31,8 +31,22 @@ static struct ah *living(const struct ibv_ah *verbs)
     return ah;
 }
 
+static bool is_unanswered(struct ibv_context *context, const struct ibv_ah_attr *path)
+{
+    /* Of ::ffff:10.N.0.0. */
+    enum { NETWORK = 12, SUBNET };
+    LOCKED;
+    const struct port *port = port_of(context, path->port_num);
+    const uint8_t *to = path->grh.dgid.raw;
+    return settings.arp_ms && port && to[NETWORK] == 10 && to[SUBNET] != port->place.subnet;
+}
+
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path)
 {
+    if (is_unanswered(pd->context, path)) {
+        usleep(settings.arp_ms * 1000);
+        return refuse(ETIMEDOUT);
+    }
     LOCKED;
     const struct port *port = port_of(pd->context, path->port_num);
     if (!port || !is_valid_address(path, port))

@@ -9,6 +9,7 @@ static struct change {
     char *words[MAX_WORDS];
     unsigned word_count;
     uint64_t down_for;
+    bool stops_datagrams;
     /* It is due when all of these hold. */
     uint64_t after_sends, not_before;
     const char *file;
@@ -36,6 +37,8 @@ static void parse_change(const char *text)
             change->file = word + 5;
         } else if (!strncmp(word, "down_ms=", 8)) {
             change->down_for = parse_number("down_ms", word + 8, 1, UINT32_MAX) * MILLISECOND;
+        } else if (!strcmp(word, "datagrams=stop")) {
+            change->stops_datagrams = true;
         } else if (change->word_count < MAX_WORDS) {
             describe_port(&trial, word);
             change->words[change->word_count++] = word;
@@ -109,6 +112,10 @@ static void make(struct change *change)
     FOR_EACH(word, change->words, change->word_count)
         describe_port(port, *word);
     change->is_done = true;
+    struct qp *qp;
+    LIST_FOREACH(qp, &queue_pairs, link)
+        if (change->stops_datagrams && qp->port == port && !is_reliable(qp))
+            stop(qp);
     if (change->down_for) {
         port->place.state = IBV_PORT_DOWN;
         *change = (struct change) { port, { "state=active" }, 1, .not_before = now() + change->down_for };

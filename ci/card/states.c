@@ -40,6 +40,8 @@ static bool is_allowed(const struct qp *qp, enum ibv_qp_state to, int mask)
     mask &= ~IBV_QP_STATE;
     if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET))
         return !mask;
+    if (qp->was_reset && settings.card->reset_is_final)
+        return false;
     FOR_EACH(it, transitions, TRANSITIONS)
         if (it->from == from && it->to == to)
             return (mask & ~it->optional) == it->required;
@@ -126,6 +128,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *wanted, int mask)
         record_path(&next, port);
     if (next.qp_state == IBV_QPS_RESET) {
         empty_queues(qp);
+        qp->was_reset = true;
         next = (struct ibv_qp_attr) { .qp_state = IBV_QPS_RESET };
         port = NULL;
     }

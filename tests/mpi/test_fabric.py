@@ -139,12 +139,22 @@ def test_port_that_stays_down_leaves_new_peers_to_tcp(mpi, rank):
         ("mlx5-ib", ["lid=98", "pkeys=0x7ffe,0xffff"]),
         heavy("mlx5-ib", ["pkeys=0x7ffe,0xffff", "lid=99"]),
         heavy("mlx5-roce", ["address=98", "address=99"]),
+        ("e810", ["address=98", "address=99"]),
     ],
 )
 def test_changed_port_is_read_again(mpi, card, changes):
     staging = {f"CHANGES_{rank}": f"{change} when=started" for rank, change in enumerate(changes)}
     result = run(mpi, staging, card, IMPATIENT)
     assert each(result, "changes") == [1, 1] and each(result, "retries_exceeded") == [0, 0]
+
+
+@pytest.mark.heavy
+def test_unanswered_arp_between_rails_holds_up_no_new_peer(mpi):
+    """There are more peers than threads that make address handles."""
+    staging = {"PORTS": "a; b subnet=1 fabric=1", "ARP_MS": 20_000}
+    result = run(mpi, staging, "mlx5-roce", AUTO, ranks=11)
+    assert_all_over_verbs(result)
+    assert not result.log("warn"), result
 
 
 def test_slow_arp_reply_is_waited_for_at_either_end(mpi):

@@ -89,8 +89,13 @@ impl Datagrams {
     /// What was on its way is lost.
     pub fn restart(&mut self, port: u8, pkey_index: u16) -> sys::Result<()> {
         self.restarts = self.restarts.wrapping_add(1);
-        self.queue_pair.restart(port, pkey_index)?;
+        self.queue_pair.reset()?;
         self.sends.start = self.sends.end;
+        self.start(port, pkey_index)
+    }
+
+    pub fn start(&mut self, port: u8, pkey_index: u16) -> sys::Result<()> {
+        self.queue_pair.start(port, pkey_index)?;
         let mut free = (0..self.is_lent.len()).filter(|&slot| !self.is_lent[slot]);
         free.try_for_each(|slot| self.post_receive(Slot(slot as u16)))?;
         self.is_broken = false;

@@ -15,6 +15,7 @@ use crate::transport::clock;
 
 /// Making one on RoCE waits for ARP, so threads do it. This is long enough for an address that is known.
 const USUAL_TIME: Duration = Duration::from_millis(2);
+/// Not counting those that wait for farther addresses, such as another rail's, which may never answer.
 const MAX_THREADS: usize = 8;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -30,6 +31,7 @@ enum State {
 struct Maker {
     /// Unless the port has changed since.
     route: Option<usize>,
+    closeness: u32,
     result: mpsc::Receiver<sys::Result<AddressHandle>>,
     thread: JoinHandle<()>,
 }
@@ -91,14 +93,15 @@ impl Handles {
     fn make(&mut self, route: usize, done: u64, path: impl FnOnce(&PortAddress) -> Option<Path>) {
         self.collect(done);
         let (address, state) = &mut self.routes[route];
-        if !matches!(*state, State::Missing(until) if clock::coarse() >= until)
-            || self.makers.len() == MAX_THREADS
-        {
+        if !matches!(*state, State::Missing(until) if clock::coarse() >= until) {
             return;
         }
         let Some(path) = path(address) else {
             return *state = State::Missing(clock::coarse() + RETRY_INTERVAL);
         };
+        if !self.has_thread_for(&path) {
+            return;
+        }
         let Some(maker) = self.start_maker(route, path) else {
             return self.store(route, AddressHandle::new(&self.domain, &path), done);
         };
@@ -110,20 +113,24 @@ impl Handles {
         self.makers.push(maker);
     }
 
+    fn has_thread_for(&self, path: &Path) -> bool {
+        self.makers.iter().filter(|maker| maker.closeness >= path.closeness).count() < MAX_THREADS
+    }
+
     /// `None` on InfiniBand, or if no thread can be had.
     fn start_maker(&self, route: usize, path: Path) -> Option<Maker> {
         let ((sender, result), domain) = (mpsc::channel(), Arc::clone(&self.domain));
         let start =
             || thread::spawn("ferry-arp", move || _ = sender.send(AddressHandle::new(&domain, &path))).ok();
         let thread = (self.address(route).link_layer == LinkLayer::Ethernet).then(start)??;
-        Some(Maker { route: Some(route), result, thread })
+        Some(Maker { route: Some(route), closeness: path.closeness, result, thread })
     }
 
     /// A handle holds the Ethernet address that ARP gave when it was made. The old one serves until there is a new one.
     pub fn renew(&mut self, route: usize, path: Path) {
         let (now, is_ready) = (clock::coarse(), matches!(self.routes[route].1, State::Ready(..)));
         if is_ready
-            && self.makers.len() < MAX_THREADS
+            && self.has_thread_for(&path)
             && self.renewed.get(&route).is_none_or(|&last| now >= last + RENEWAL_INTERVAL)
         {
             self.renewed.insert(route, now);
@@ -157,7 +164,7 @@ impl Handles {
     pub fn collect(&mut self, done: u64) {
         self.retired.retain(|&(_, last_use)| last_use >= done);
         while let Some(index) = self.makers.iter().position(|it| it.thread.is_finished()) {
-            let Maker { route, result, thread } = self.makers.swap_remove(index);
+            let Maker { route, result, thread, .. } = self.makers.swap_remove(index);
             _ = thread.join();
             if let Some((route, made)) = route.zip(result.try_recv().ok()) {
                 self.store(route, made, done);

@@ -222,10 +222,14 @@ impl QueuePair {
         )
     }
 
-    /// Takes a datagram queue pair to ready-to-send from any state. It keeps its number, and forgets all that was posted.
-    pub fn restart(&self, port: u8, pkey_index: u16) -> Result<()> {
+    /// It keeps its number, and forgets all that was posted. On irdma it cannot be started afterwards, even if it is new.
+    pub fn reset(&self) -> Result<()> {
+        self.enter("ibv_modify_qp to RESET", ibv_qp_state::IBV_QPS_RESET, ibv_qp_attr_mask(0), |_| {})
+    }
+
+    /// Takes a datagram queue pair that is new, or reset, to ready-to-send.
+    pub fn start(&self, port: u8, pkey_index: u16) -> Result<()> {
         use {ibv_qp_attr_mask as Mask, ibv_qp_state::*};
-        self.enter("ibv_modify_qp to RESET", IBV_QPS_RESET, Mask(0), |_| {})?;
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
         self.enter("ibv_modify_qp to INIT", IBV_QPS_INIT, mask, |it| {
             (it.pkey_index, it.port_num, it.qkey) = (pkey_index, port, QKEY);
@@ -236,7 +240,7 @@ impl QueuePair {
 
     /// # Safety
     /// Inline bytes must be readable during the call. The handle must live until the request is known to be done, or
-    /// the queue pair is restarted or destroyed.
+    /// the queue pair is reset or destroyed.
     #[inline]
     pub unsafe fn post_datagram(
         &self,
@@ -264,7 +268,7 @@ impl QueuePair {
     /// Posts a buffer to the queue pair's own receive queue.
     ///
     /// # Safety
-    /// The buffer is the device's until its completion has been polled, or the queue pair restarted or destroyed.
+    /// The buffer is the device's until its completion has been polled, or the queue pair reset or destroyed.
     pub unsafe fn post_receive(&self, id: u64, mut entry: ibv_sge) -> Result<()> {
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
         // SAFETY: the request outlives the call, and the caller answers for the buffer.

@@ -137,7 +137,7 @@ impl Rail {
             }
         };
         log::debug!("{} takes {max_inline} bytes inline, and has {sizes:?}", port.name());
-        datagrams.restart(port.number, pkey_index(&port, settings))?;
+        datagrams.start(port.number, pkey_index(&port, settings))?;
         Ok(Self {
             address: PortAddress { queue_pair: datagrams.number(), ..address::of(&port, settings) },
             stopped: Stopped::default(),
@@ -409,7 +409,8 @@ impl Rail {
             && let Err(error) =
                 self.datagrams.restart(self.port.number, pkey_index(&self.port, &self.settings))
         {
-            self.fail(&error.to_string());
+            // The device still works, so its other queue pairs' last completions must be taken.
+            self.report(Some(format!("its datagram queue pair cannot be restarted: {error}")));
         }
     }
 
@@ -446,6 +447,9 @@ impl Rail {
                 PortAddress { queue_pair: self.address.queue_pair, ..address::of(&port, &self.settings) };
             if (&address, &port.pkeys) != (&self.address, &self.port.pkeys) {
                 self.datagrams.handles.forget_all();
+            }
+            // The queue pair holds nothing else of the port's.
+            if port.partition(&self.settings) != self.port.partition(&self.settings) {
                 self.datagrams.mark_broken();
             }
             (self.port, self.address) = (port, address);

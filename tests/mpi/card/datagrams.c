@@ -226,9 +226,24 @@ static void handles_from_a_thread(void)
     pthread_join(maker, NULL);
 }
 
+static void reset_is_final(void)
+{
+    prepare_datagram_ends(0);
+    CHECK_EQ(move(&a, IBV_QPS_RESET, IBV_QP_STATE), 0);
+    CHECK_EQ(move(&a, IBV_QPS_INIT, DATAGRAM_TO_INIT), EINVAL);
+}
+
+static void unanswered_arp(void)
+{
+    prepare_datagram_ends(0);
+    CHECK(!ibv_create_ah(a.pd, &a.path.ah_attr));
+    CHECK_EQ(errno, ETIMEDOUT);
+}
+
 int main(int argc, char **argv)
 {
     return RUN_ONE(argc, argv, SCENARIO(legal), SCENARIO(send_over), SCENARIO(readdress), SCENARIO(flap),
                    SCENARIO(too_long), SCENARIO(reset_forgets), SCENARIO(refusals), SCENARIO(exhaustion),
-                   SCENARIO(beside_reliable), SCENARIO(handles_from_a_thread));
+                   SCENARIO(beside_reliable), SCENARIO(handles_from_a_thread), SCENARIO(reset_is_final),
+                   SCENARIO(unanswered_arp));
 }

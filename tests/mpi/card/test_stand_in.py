@@ -216,6 +216,14 @@ def test_datagram_queue_pairs_and_handles(run, scenario):
     run(f"datagrams {scenario}", "mlx5-roce", PORTS="x; y")
 
 
+def test_e810_does_not_come_back_from_a_reset(run):
+    run("datagrams reset_is_final", "e810")
+
+
+def test_handle_for_another_subnet_times_out(run):
+    run("datagrams unanswered_arp", "mlx5-roce", PORTS="x; y subnet=1", ARP_MS=1)
+
+
 def test_datagrams_share_completion_queues_with_a_reliable_pair(run):
     (summary,) = run("datagrams beside_reliable", QUEUE_PAIRS=2, RECEIVES=1).cards
     assert (summary["queue_pairs"], summary["datagrams"], summary["lost_datagrams"]) == (2, 2, 1)

@@ -133,6 +133,21 @@ def test_traffic_takes_tcp_while_its_only_port_is_out(mpi, fabric, fault):
     assert sorted("over TCP" in notice for notice in result.log("warn")) == [False, False, True, True], result
 
 
+@pytest.mark.parametrize(("card", "restarts"), [heavy("mlx5-roce", True), ("e810", False)])
+def test_traffic_outlives_an_error_of_the_datagram_queue_pair(mpi, card, restarts):
+    staging = {"CHANGES_0": "datagrams=stop when=fault", "FLUSH_MS": 0}
+    settings = {"TRANSPORT": "auto", "QUEUE_PAIRS": 0 if restarts else 64}
+    traffic = Traffic(mpi, card=card, staging=staging, settings=settings)
+    (mpi.folder / "fault").touch()
+    if not restarts:
+        traffic.job.wait_for("cannot be restarted")
+    for _ in range(3):
+        traffic.await_motion()
+    result = traffic.end()
+    assert result.cards[0]["changes"] == 1 and (result.log("warn") == []) == restarts, result
+    assert (result.total("tcp_connections_total") == 0) == restarts, result
+
+
 @pytest.mark.heavy
 def test_a_hundred_flaps(mpi, fabric):
     lay_two_cables(fabric)
