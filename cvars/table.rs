@@ -51,7 +51,7 @@ settings! {
     send_buffers: usize = "SEND_BUFFERS", "128", Number(1..=16384), [];
     /// Buffers of 8 KiB in the shared receive queue of verbs.
     receive_buffers: usize = "RECEIVE_BUFFERS", "256", Number(1..=16384), [];
-    /// Use the device's shared receive queue, if it has one. Without it, each peer gets a queue of its own.
+    /// Use the device's shared receive queue, if it has one and is not Broadcom's. Without it, each peer gets a queue of its own.
     shared_receives: bool = "SHARED_RECEIVES", "on", Flag, [];
     /// Without a shared receive queue: buffers of 8 KiB for each peer, pinned as it connects. Two thirds are its credits, up to `CREDITS`.
     peer_buffers: usize = "PEER_BUFFERS", "12", Number(1..=384), [];

@@ -40,7 +40,7 @@ struct profile {
     unsigned max_inline, max_sge, max_wr, max_rd_atomic, max_qp;
     bool has_rc, has_srq, has_atomics, has_roce_v1, pins_queues;
     enum { SETS_EINVAL, LEAVES_ERRNO, GRANTS_LESS } on_excess_inline;
-    bool drops_flushed_shared_receives, reset_is_final;
+    bool drops_flushed_shared_receives, reset_is_final, has_one_receive_opcode;
 };
 
 const struct profile *profile_named(const char *name);
@@ -53,7 +53,7 @@ extern struct settings {
     const char *ports, *changes, *faults;
     uint64_t path_mtu, inbound_mtu;
     uint64_t rtr_timeouts, queue_pairs, pin_limit, page, flush_ms, flush_receives, split, seed;
-    uint64_t receives, address_handles, arp_ms, hide_sysfs, summary;
+    uint64_t receives, address_handles, arp_ms, vlan, hide_sysfs, summary;
 } settings;
 
 #define UNSET UINT64_MAX

@@ -112,6 +112,15 @@ static void spoil_undefined_fields(struct ibv_wc *wc, const struct qp *qp, bool 
     wc->pkey_index = wc->slid = wc->sl = wc->dlid_path_bits = junk;
 }
 
+/* What the providers of rdma-core 44 get wrong. */
+static void misreport_receive(struct ibv_wc *wc, const struct qp *qp)
+{
+    if (settings.card->has_one_receive_opcode)
+        wc->opcode = IBV_WC_RECV;
+    if (!is_reliable(qp))
+        wc->byte_len |= settings.vlan << 16;
+}
+
 int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *into)
 {
     LOCKED;
@@ -130,6 +139,8 @@ int poll_cq(struct ibv_cq *verbs, int most, struct ibv_wc *into)
         else
             retire_sends(completion->qp, completion->send);
         *wc = completion->wc;
+        if (completion->is_receive)
+            misreport_receive(wc, completion->qp);
         spoil_undefined_fields(wc, completion->qp, completion->is_receive);
     }
     return count;

@@ -18,7 +18,7 @@ static const struct profile profiles[] = {
       .on_excess_inline = LEAVES_ERRNO, .drops_flushed_shared_receives = true },
     { .name = "e810", .device = "irdma0", .vendor = 0x8086, .link = ETHERNET,
       .max_inline = 101, .max_sge = 13, .max_wr = 4063, .max_rd_atomic = 127, .max_qp = 4096,
-      .has_rc = true, .pins_queues = true, .reset_is_final = true },
+      .has_rc = true, .pins_queues = true, .reset_is_final = true, .has_one_receive_opcode = true },
     { .name = "efa", .device = "efa_0", .vendor = 0x1d0f, .link = PROPRIETARY,
       .max_inline = 32, .max_sge = 2, .max_wr = 4096, .max_qp = 256 },
 };

@@ -29,6 +29,7 @@ static const struct variable {
     { PREFIX "_RECEIVES", NULL, &settings.receives, UNSET, 0, UINT32_MAX },
     { PREFIX "_ADDRESS_HANDLES", NULL, &settings.address_handles, UNSET, 0, UINT32_MAX },
     { PREFIX "_ARP_MS", NULL, &settings.arp_ms, 0, 0, 60000 },
+    { PREFIX "_VLAN", NULL, &settings.vlan, 0, 0, 4094 },
     { PREFIX "_PIN_LIMIT", NULL, &settings.pin_limit, UNSET, 0, UINT64_MAX },
     { PREFIX "_PAGE", NULL, &settings.page, 4096, 4096, 65536 },
     { PREFIX "_FLUSH_MS", NULL, &settings.flush_ms, UNSET, 0, UINT32_MAX },

@@ -56,6 +56,11 @@ def test_closed_queue_pair_is_kept_until_the_device_has_flushed_it(mpi, rounds):
         assert result.cards[0]["lost_receives"] == 0 and "never reported" not in result.stderr, result
 
 
+def test_broadcom_on_a_vlan_loses_no_datagram_and_no_receive_buffer(mpi):
+    for result in connect_repeatedly(mpi, 4, card="bnxt", staging={"FLUSH_RECEIVES": 1, "VLAN": 100}):
+        assert result.cards[0]["lost_receives"] == 0, result
+
+
 def test_a_refused_receive_buffer_leaves_its_peer_to_datagrams(mpi):
     result = mpi.run("programs/outstanding", "all", 30, card="e810", staging={"RECEIVES_1": 13})
     assert result.total("demotions") >= 2 and result.total("tcp_connections_total") == 0, result

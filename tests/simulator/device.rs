@@ -476,11 +476,11 @@ impl Devices {
             }
             (None, Some(word)) => {
                 self.tally.push("credit without a chunk");
-                Some(Completion::SendImmediate(peer, word))
+                Some(Completion::Immediate(peer, rail, word))
             }
             (Some(_), word) if bytes.is_empty() => {
                 self.tally.push(if word.is_some() { "notice about a ring" } else { "heartbeat" });
-                word.map(|word| Completion::WriteImmediate(peer, rail, word))
+                word.map(|word| Completion::Immediate(peer, rail, word))
             }
             (Some(to), _) if to.key & RING_KEY != 0 => {
                 if !self.write_ring(&mut sender.landing, to, &bytes) {
@@ -497,7 +497,7 @@ impl Devices {
             (Some(to), word) => {
                 store(self.check_region(&self.queue_pairs[&number], to, bytes.len()), &bytes);
                 self.tally.extend(word.filter(|word| word >> 16 > 1).map(|_| "stripe"));
-                word.map(|word| Completion::WriteImmediate(peer, rail, word))
+                word.map(|word| Completion::Immediate(peer, rail, word))
             }
         };
         if let Some(completion) = completion {

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::chunk::{CELL_LEN, HEADER_LEN, Header};
 use super::credit::Credit;
+use super::immediate::{Immediate, Notice};
 use super::jobs::{Job, Jobs, Landings};
-use super::ring::{Notice, RemoteRing};
+use super::ring::RemoteRing;
 use super::sender::Sender;
 use super::shared::SharedWire;
 use super::strand::{Hold, Strand};
@@ -183,7 +184,7 @@ impl<C> Bundle<C> {
         if credit.is_owed() && self.first.has_room(shared) {
             self.first.push(
                 shared,
-                Operation { immediate: Some(credit.announce()), ..plain },
+                Operation { immediate: Some(Immediate::Credit(credit.announce()).encode()), ..plain },
                 Payload::Empty,
                 None,
             )?;
@@ -191,8 +192,8 @@ impl<C> Bundle<C> {
         while self.first.has_room(shared)
             && let Some(notice) = self.notices.pop_front()
         {
-            let operation =
-                Operation { remote: Some(Spot::default()), immediate: Some(notice as u32), ..plain };
+            let immediate = Some(Immediate::Notice(notice).encode());
+            let operation = Operation { remote: Some(Spot::default()), immediate, ..plain };
             self.first.push(shared, operation, Payload::Empty, None)?;
         }
         self.jobs.post(&mut self.first, &mut self.others, self.max_message, shared)?;

@@ -2,10 +2,10 @@
 
 use super::chunk::{self, BUFFER_LEN};
 use super::contact::Stage;
+use super::immediate::{Immediate, Notice};
 use super::links::{Chore, Links, contact, find};
 use super::packet::{self, Header, Kind, position, widen};
 use super::receiver::{Arrival, Piece};
-use super::ring::Notice;
 use super::wire::{Completion, Parcel, RailId, Wire};
 use crate::transport::traits::{MAX_APPEND, PeerId, Repose, Signal, Signals};
 
@@ -94,10 +94,7 @@ impl<W: Wire> Links<W> {
                 (peer, kept.map(drop))
             }
             Completion::Packet(parcel, len) => return self.take_packet(parcel, len, signals),
-            Completion::SendImmediate(peer, credit) => (peer, self.take_credit(peer, credit)),
-            Completion::WriteImmediate(peer, rail, word) => {
-                (peer, self.take_immediate(peer, rail, word, signals))
-            }
+            Completion::Immediate(peer, rail, word) => (peer, self.take_immediate(peer, rail, word, signals)),
             Completion::Failed(peer, cause) => return self.break_bundle(peer, cause),
             Completion::Rail(rail, fault) => return self.note_rail(rail, fault),
             Completion::Closed(requests) => return self.shared.budget += requests,
@@ -125,20 +122,23 @@ impl<W: Wire> Links<W> {
         signals: &mut Signals,
     ) -> Result<(), &'static str> {
         let link = find(&mut self.links, peer);
-        let Some(bundle) = &mut link.bundle else { return Ok(()) };
-        match Notice::decode(word) {
-            Some(Notice::Resume) => bundle.pause_ring(false),
-            Some(Notice::Pause) => {
+        let immediate =
+            Immediate::decode(word, link.sender.kept().start as u32).ok_or("an unknown notice")?;
+        match (immediate, &mut link.bundle) {
+            (Immediate::Credit(credit), _) => self.take_credit(peer, credit)?,
+            (_, None) => {}
+            (Immediate::Notice(Notice::Resume), Some(bundle)) => bundle.pause_ring(false),
+            (Immediate::Notice(Notice::Pause), Some(bundle)) => {
                 bundle.pause_ring(true);
                 bundle.notify(Notice::Paused);
                 self.crowd(peer);
             }
-            Some(Notice::Paused) => link.receiver.ring_paused()?,
-            None => {
+            (Immediate::Notice(Notice::Paused), Some(_)) => link.receiver.ring_paused()?,
+            (Immediate::Mark { transfer, stripes }, Some(bundle)) => {
                 let far = bundle.strands().find(|it| it.near == rail).ok_or("a write over no channel")?.far;
-                let transfer = bundle.landings.count(far, word).filter(|_| link.is_open);
+                let has_landed = bundle.landings.count(far, transfer, stripes) && link.is_open;
                 link.weight += (self.shared.tuning.stripe / BUFFER_LEN) as u64;
-                signals.extend(transfer.map(|transfer| Signal::Landed { peer, transfer }));
+                signals.extend(has_landed.then_some(Signal::Landed { peer, transfer }));
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::immediate::{Immediate, MAX_STRIPES};
 use super::note::Marks;
 use super::sender::Sender;
 use super::shared::SharedWire;
@@ -14,8 +15,6 @@ use crate::transport::traits::{PeerId, Reach, Remote, Signal, Signals, Taken};
 const STRIPES_UNDER_WAY: usize = 3;
 const STRIPES_FOR_EACH_PORT: usize = 8;
 const MAX_STRIPE: usize = 1 << 20;
-/// An immediate has 15 bits for their number.
-const MAX_STRIPES: usize = (1 << 15) - 1;
 
 /// A write from the user's buffer, for a transfer of the peer's.
 #[derive(Clone, Copy, Debug)]
@@ -129,8 +128,8 @@ impl Job {
     }
 }
 
-fn mark(transfer: u16, marks: usize) -> u32 {
-    u32::from(transfer) | (marks as u32) << 16
+fn mark(transfer: u16, stripes: usize) -> u32 {
+    Immediate::Mark { transfer, stripes: stripes as u16 }.encode()
 }
 
 /// The peer's transfers, of which some stripes have landed.
@@ -142,14 +141,13 @@ pub struct Landings {
 }
 
 impl Landings {
-    /// Counts an immediate. Returns its transfer, if all of that has landed.
-    pub fn count(&mut self, far: u8, immediate: u32) -> Option<u16> {
+    /// Counts a mark, and says whether all of its transfer has landed.
+    pub fn count(&mut self, far: u8, transfer: u16, stripes: u16) -> bool {
         self.marks[usize::from(far)] += 1;
-        let (transfer, expected) = (immediate as u16, (immediate >> 16) as u16);
         let known = self.partial.iter().position(|&(it, _)| it == transfer);
         let landed = 1 + known.map_or(0, |index| self.partial.swap_remove(index).1);
-        self.partial.extend((landed < expected).then_some((transfer, landed)));
-        (landed >= expected).then_some(transfer)
+        self.partial.extend((landed < stripes).then_some((transfer, landed)));
+        landed >= stripes
     }
 }
 

@@ -15,6 +15,7 @@ mod contact;
 mod credit;
 mod flight;
 mod greeting;
+pub mod immediate;
 mod inquiry;
 mod jobs;
 mod links;

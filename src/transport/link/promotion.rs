@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::bundle::{Bundle, Phase};
+use super::immediate::Notice;
 use super::links::{Links, News, contact, find};
 use super::note::{Marks, Note, Proposal};
-use super::ring::{self, Notice, RemoteRing, Ring};
+use super::ring::{self, RemoteRing, Ring};
 use super::site::Standing;
 use super::strand::Strand;
 use super::wire::{ChannelAddress, Wire};

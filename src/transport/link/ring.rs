@@ -24,22 +24,6 @@ pub fn words(credits: u32) -> usize {
     cells(credits) * CELL_WORDS
 }
 
-/// What the two ends tell each other, as the immediate of an empty write. No transfer has the top bit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
-pub enum Notice {
-    Pause = 1 << 31,
-    /// The answer, which follows the last write.
-    Paused,
-    Resume,
-}
-
-impl Notice {
-    pub fn decode(word: u32) -> Option<Self> {
-        [Self::Pause, Self::Paused, Self::Resume].into_iter().find(|&notice| notice as u32 == word)
-    }
-}
-
 /// Whether the writer may be using a ring.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum RingUse {

@@ -110,10 +110,8 @@ pub enum Completion {
     Received(PeerId, Parcel, usize),
     /// The same for a packet, which anyone may have sent.
     Packet(Parcel, usize),
-    /// The immediate of an empty send.
-    SendImmediate(PeerId, u32),
-    /// The immediate of a write that has landed.
-    WriteImmediate(PeerId, RailId, u32),
+    /// The word of an empty send, or of a write that has landed.
+    Immediate(PeerId, RailId, u32),
     /// One of the peer's channels has.
     Failed(PeerId, Box<str>),
     /// A port has gone out of use for this reason, or else is back.

@@ -16,6 +16,8 @@ use crate::transport::link::Operation;
 
 /// Every receive begins with room for a global header.
 const GRH_LEN: usize = 40;
+/// Before rdma-core 46, bnxt_re leaves other fields of the completion above these bits of its length.
+const LENGTH_BITS: usize = 0x3fff;
 /// A request's id has these bits, then how often the queue pair had been restarted, and then its slot or number.
 const DATAGRAM_BIT: u64 = 1 << 62;
 const RECEIVE_BIT: u64 = 1 << 61;
@@ -183,7 +185,7 @@ impl Datagrams {
             return None;
         }
         self.is_lent[usize::from(done.id as u16)] = true;
-        Some((Slot(done.id as u16), done.len.saturating_sub(GRH_LEN)))
+        Some((Slot(done.id as u16), (done.len & LENGTH_BITS).saturating_sub(GRH_LEN)))
     }
 
     #[inline]

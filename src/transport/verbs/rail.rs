@@ -332,10 +332,7 @@ impl Rail {
         }
         Some(match (done.status, done.immediate) {
             (IBV_WC_SUCCESS, None) => Completion::Done(peer?, self.id, done.id as u32),
-            (IBV_WC_SUCCESS, Some(word)) if done.is_remote_write => {
-                Completion::WriteImmediate(peer?, self.id, word)
-            }
-            (IBV_WC_SUCCESS, Some(word)) => Completion::SendImmediate(peer?, word),
+            (IBV_WC_SUCCESS, Some(word)) => Completion::Immediate(peer?, self.id, word),
             (status, _) => Completion::Failed(peer?, self.describe(status)),
         })
     }

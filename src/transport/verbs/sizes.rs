@@ -11,6 +11,8 @@ const DATAGRAM_RECEIVES: usize = 256;
 const FEWEST_DATAGRAMS: usize = 5;
 /// The largest, and the 40 bytes before it, in whole cache lines.
 pub const DATAGRAM_LEN: usize = 4096 + 64;
+/// Its driver loses the shared buffer that a stopped queue pair was filling, and before rdma-core 64 can crash there.
+const BROADCOM: u32 = 0x14e4;
 const SEND_BUDGET: usize = 4096;
 /// The locked memory that the pools leave for the completion queue and for peers, or half of a smaller limit.
 const QUEUE_ROOM: usize = 2 << 20;
@@ -49,7 +51,8 @@ impl Sizes {
         let datagram_receives =
             DATAGRAM_RECEIVES.min(device.max_qp_wr as usize).min(device.max_cqe as usize / 8);
         let entries = (device.max_cqe as usize).saturating_sub(2 * (datagram_receives + depth));
-        let (receive_depth, peer_queues) = if settings.shared_receives && device.max_srq > 0 {
+        let can_share = device.max_srq > 0 && device.vendor_id != BROADCOM;
+        let (receive_depth, peer_queues) = if settings.shared_receives && can_share {
             (settings.receive_buffers.min(device.max_srq_wr as usize).min(entries / 2), None)
         } else {
             let depth = settings.peer_buffers.min(device.max_qp_wr as usize).max(1);

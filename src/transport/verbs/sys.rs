@@ -407,7 +407,6 @@ pub struct WorkCompletion {
     pub status: ibv_wc_status::Type,
     pub queue_pair: u32,
     pub len: usize,
-    pub is_remote_write: bool,
     pub immediate: Option<u32>,
 }
 
@@ -511,7 +510,6 @@ impl Batch {
                 status,
                 queue_pair,
                 len: if is_receive { (*entry).byte_len as usize } else { 0 },
-                is_remote_write: is_receive && (*entry).opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
                 immediate: has_immediate
                     .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data)),
             }
