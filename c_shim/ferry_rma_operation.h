@@ -257,6 +257,12 @@ FERRY_INLINE int check_elements(const access_t * access, const place_t * place)
     return MPI_SUCCESS;
 }
 
+/* Other threads only read it. */
+FERRY_INLINE void add_to_counter(uint64_t * counter, uint64_t count)
+{
+    __atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + count, __ATOMIC_RELAXED);
+}
+
 /* With a request to fill in, it is one of the forms that return one. */
 FERRY_INLINE int operate(const window_t * window, const access_t * access, MPIR_Request ** request)
 {
@@ -290,7 +296,8 @@ FERRY_INLINE int operate(const window_t * window, const access_t * access, MPIR_
             return MPI_SUCCESS;
         else
             return hand_to_ferry(window, access, &place, operand, result, request);
-        __atomic_store_n(mapped_operations, __atomic_load_n(mapped_operations, __ATOMIC_RELAXED) + 1, __ATOMIC_RELAXED);
+        add_to_counter(mapped_operations, 1);
+        add_to_counter(mapped_bytes, place.len);
     }
     if (request && !error) {
         *request = MPIR_Request_create(MPIR_REQUEST_KIND__RMA);

@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include "ferry_names.h"
 #include "ferry_peer.h"
 
 #include "mpidrma.h"
@@ -47,7 +48,7 @@ typedef struct {
 /* By the context id of its communicator, which is the same in every member. */
 static window_t *windows[UINT16_MAX + 1];
 
-static uint64_t *mapped_operations;
+static uint64_t *mapped_operations, *mapped_bytes;
 
 /* Null for a window of CH3's. */
 FERRY_INLINE window_t *our_window(const MPIR_Win * win)
@@ -185,7 +186,9 @@ static int take_over(int error, MPIR_Win ** made)
         .members = members,.neighbours = neighbours,.own_guard = PTHREAD_MUTEX_INITIALIZER
     };
     windows[window->id] = window;
+    remember_window(win);
     mapped_operations = ferry_mapped_operations();
+    mapped_bytes = ferry_mapped_bytes();
     find_neighbours(window);
     bool wants_key = flags.windows && node_size < comm->local_size;
     FerryKeys keys = ferry_window_open(window->id, (FerryBuffer) { win->base, win->size }, window->is_dynamic, wants_key);

@@ -121,6 +121,8 @@ stats! {
     promotions: COUNTER,
     /// Times that a peer's queue pairs have been closed while its connection went on.
     demotions: COUNTER,
+    /// Bytes that this rank's one-sided operations have covered in ferry's windows.
+    window_bytes: COUNTER,
 }
 
 impl Stats {

@@ -92,6 +92,12 @@ fn a_bad_line_is_named_with_its_number() {
 fn a_line_without_effect_gets_a_warning() {
     for (text, warning, rails) in [
         ("RAIL = 1", "line 1: RAIL is not a setting. Did you mean RAILS?", 2),
+        ("MPIR_CVAR_NEMESIS_FERRY_RAIL=1", "Did you mean RAILS?", 2),
+        ("export MXM_RDMA_PORTS=mlx5_0:1", "only in the environment: here, set DEVICES", 2),
+        ("mxm_tls = ud", "here, set TRANSPORT or QUEUE_PAIRS", 2),
+        ("MPICH_NEMESIS_MXM_BULK_CONNECT = 1", "here, set BULK_CONNECT", 2),
+        ("MXM_ZCOPY_THRESH = 1k", "ferry has nothing like it", 2),
+        ("MPIR_CVAR_CH3_PORT_RANGE = 5000:5100", "not one of ferry's settings: set it in the environment", 2),
         ("RAILS = 1\nRAILS = 3", "line 2: RAILS is set again, so line 1 does not count", 3),
         ("RAILS = 9\nRAILS = 3", r#"line 1: RAILS="9" is not valid"#, 3),
         ("CREDITS = lots", r#"line 1: CREDITS="lots" is not valid"#, 2),

@@ -285,8 +285,7 @@ impl Config {
     fn take_line(&mut self, place: Place, name: &str, text: &str) {
         let (ending, warnings) = (names::ending_of(name), &mut self.file.warnings);
         let Some(entry) = self.entries.iter_mut().find(|it| it.spec.ending() == ending) else {
-            let (name, nearest) = (name.escape_debug(), names::nearest(&ending));
-            return warnings.push(format!("{place}: {name} is not a setting. Did you mean {nearest}?"));
+            return warnings.push(format!("{place}: {}", names::complaint(name)));
         };
         if matches!(entry.spec.kind, Kind::File) {
             return warnings.push(format!("{place}: {ending} is ignored, as one file cannot name another"));

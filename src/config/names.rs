@@ -33,7 +33,24 @@ pub fn ending_of(name: &str) -> String {
     upper.rsplit_once("FERRY_").map_or(upper.as_str(), |(_, ending)| ending).into()
 }
 
-pub fn nearest(ending: &str) -> &'static str {
+/// Why a name in a file sets nothing.
+pub fn complaint(name: &str) -> String {
+    let (upper, shown) = (name.to_ascii_uppercase(), name.escape_debug());
+    let is_alias = |spec: &&Spec| spec.aliases.iter().any(|it| spellings(it.name()).any(|it| it == upper));
+    let own_names = Vec::from_iter(SPECS.iter().filter(is_alias).map(Spec::ending));
+    let is_foreign = ["MPI", "OMPI_", "HYDRA_"].iter().any(|prefix| upper.starts_with(prefix));
+    if !own_names.is_empty() {
+        format!("{shown} counts only in the environment: here, set {}", own_names.join(" or "))
+    } else if upper.starts_with("MXM_") || upper.contains("_NEMESIS_MXM_") {
+        format!("{shown} is ignored, as ferry has nothing like it")
+    } else if is_foreign && !upper.contains("FERRY") {
+        format!("{shown} is not one of ferry's settings: set it in the environment")
+    } else {
+        format!("{shown} is not a setting. Did you mean {}?", nearest(&ending_of(name)))
+    }
+}
+
+fn nearest(ending: &str) -> &'static str {
     let likeness = |other: &str| strsim::jaro_winkler(ending, other);
     let endings = SPECS.iter().map(Spec::ending);
     endings.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).expect("the table has rows")

@@ -6,7 +6,7 @@ use crate::engine::{ANY, Envelope};
 
 /// What the MPI library knows of its communicators. Any thread that holds the engine may ask.
 pub trait Names {
-    /// That of the program's communicator which a context belongs to.
+    /// That of the program's communicator, or window, which a context belongs to.
     fn communicator(&self, context: u16) -> Option<String>;
     /// Of a member of a context's communicator. `None` for a process of another job.
     fn world_rank(&self, context: u16, rank: i32) -> Option<u32>;

@@ -5,7 +5,7 @@ use crate::engine::{ANY, Envelope};
 
 /// What keeps a message from a receive, the likeliest mistake first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Difference {
+pub enum Difference {
     Tag,
     Communicator,
     Source,
@@ -38,22 +38,24 @@ pub fn explain(
     wanted: Envelope,
     messages: impl Iterator<Item = Envelope>,
     names: &impl Names,
-) -> Option<String> {
+) -> Option<(Difference, String)> {
     let misses = messages.filter_map(|found| Some((difference(wanted, found, names)?, found)));
     let (difference, found) = misses.min_by_key(|&(difference, _)| difference)?;
     let (source, sender) = (Party::source_of(wanted, names), Party::source_of(found, names));
     let who = match difference == Difference::Source || wanted.source == ANY {
         true => format!("and {sender}"),
-        false => "which".into(),
+        false if difference == Difference::Tag => "which".into(),
+        false => "but that rank".into(),
     };
     let (awaited, sent) = (subject(wanted, names), subject(found, names));
     let [here, there] = [wanted, found].map(|it| communicator(it.context, names));
-    Some(match difference {
+    let text = match difference {
         Difference::Tag | Difference::Source => {
             format!("{awaited} from {source}, {who} has sent {sent}, on {here}")
         }
         Difference::Communicator | Difference::Kind => {
             format!("{awaited} from {source} on {here}, {who} has sent {sent} on {there}")
         }
-    })
+    };
+    Some((difference, text))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::names::{Names, Party};
+use super::names::{Names, Party, communicator};
 use super::near_miss;
 use super::queue::{Group, Queue};
 use crate::engine::census::Item;
@@ -26,7 +26,7 @@ pub enum Activity {
     /// It polls, and nothing completes.
     Waiting,
     Communicating,
-    /// It does not poll.
+    /// It does not poll, or only between stretches of work.
     Computing,
 }
 
@@ -66,6 +66,8 @@ pub struct Snapshot {
 #[derive(Debug, Serialize)]
 pub struct WindowTie {
     pub window: u16,
+    /// As in `window grid`.
+    pub name: String,
     pub world_rank: Option<u32>,
     pub relation: Relation,
     pub is_exclusive: Option<bool>,
@@ -99,7 +101,7 @@ pub struct Peer {
 }
 
 impl WindowTie {
-    fn new(window: u16, world_rank: Option<u32>, tie: Tie) -> Self {
+    fn new(window: u16, world_rank: Option<u32>, tie: Tie, names: &impl Names) -> Self {
         let (relation, is_exclusive) = match tie {
             Tie::Wants => (Relation::WaitsForLock, None),
             Tie::AwaitsPost => (Relation::WaitsForPost, None),
@@ -109,7 +111,7 @@ impl WindowTie {
             Tie::LockedBy { is_exclusive } => (Relation::IsLockedBy, Some(is_exclusive)),
             Tie::WantedBy { is_exclusive } => (Relation::LockIsWantedBy, Some(is_exclusive)),
         };
-        Self { window, world_rank, relation, is_exclusive }
+        Self { window, name: communicator(window, names), world_rank, relation, is_exclusive }
     }
 }
 
@@ -124,10 +126,10 @@ impl Snapshot {
             probe.into_iter().chain(engine.posted(MAX_EXAMINED_RECEIVES)).take(MAX_EXAMINED_RECEIVES);
         let messages = || engine.unmatched().take(MAX_EXAMINED_MESSAGES).map(|it| it.envelope);
         let verb = if activity == Activity::Waiting { "waits for" } else { "has posted a receive for" };
-        let explain = |it: Item| {
-            near_miss::explain(it.envelope, messages(), names).map(|miss| format!("{verb} {miss}"))
-        };
-        let mut near_misses = Vec::from_iter(wanted.filter_map(explain));
+        let mut misses =
+            Vec::from_iter(wanted.filter_map(|it| near_miss::explain(it.envelope, messages(), names)));
+        misses.sort_by_key(|&(difference, _)| difference);
+        let mut near_misses = Vec::from_iter(misses.iter().map(|(_, miss)| format!("{verb} {miss}")));
         near_misses.dedup();
         near_misses.truncate(MAX_NEAR_MISSES);
 
@@ -143,8 +145,10 @@ impl Snapshot {
 
         let mut ties = Vec::from_iter(engine.ties());
         ties.sort_by_key(|&(window, peer, tie)| (!tie.is_awaited(), window, world_rank(peer)));
-        let windows =
-            ties.iter().take(MAX_TIES).map(|&(id, peer, tie)| WindowTie::new(id, world_rank(peer), tie));
+        let windows = ties
+            .iter()
+            .take(MAX_TIES)
+            .map(|&(id, peer, tie)| WindowTie::new(id, world_rank(peer), tie, names));
 
         let posted = Queue::by_source(engine.posted(usize::MAX), names);
         let (peers, peers_count) = list_peers(engine, [&posted, &sends]);

@@ -61,7 +61,10 @@ fn traffic(all: &Stats) -> String {
     let bytes = all.eager_bytes + all.streamed_bytes + all.rdma_bytes + all.single_copy_bytes;
     match all.window_operations {
         0 => format!("{messages}, {}", size(bytes)),
-        count => format!("{messages}, {}; {}", size(bytes), counted(count, "one-sided operation")),
+        count => {
+            let operations = counted(count, "one-sided operation");
+            format!("{messages}, {}; {operations}, {}", size(bytes), size(all.window_bytes))
+        }
     }
 }
 
@@ -110,7 +113,7 @@ fn stragglers(digests: &[Digest]) -> Vec<String> {
         let (place, own) = by_rank.get(&rank).map_or_else(Default::default, |it| {
             (format!(" on {}", it.host), format!(", and waited {} itself", time(it.waited)))
         });
-        format!("rank {rank}{place} kept others waiting for {}{own}", time(awaited))
+        format!("rank {rank}{place} kept others waiting for {} in all{own}", time(awaited))
     };
     blamed.into_iter().take(MAX_NAMED).map(describe).collect()
 }

@@ -100,7 +100,7 @@ impl Display for WindowTie {
             Relation::IsLockedBy => write!(out, "{who} holds {kind} lock here"),
             Relation::LockIsWantedBy => write!(out, "{who} waits for {kind} lock here"),
         }?;
-        write!(out, ", in window {}", self.window)
+        write!(out, ", in {}", printable(&self.name))
     }
 }
 

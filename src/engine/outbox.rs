@@ -319,8 +319,8 @@ impl Outbox {
                 Sequel::CompletePacket(request) => {
                     shared.events.push_back(Event::PacketSent { request, is_ok: true })
                 }
-                Sequel::AwaitAnswer { envelope, id, request, rest } => {
-                    self.unanswered.add(to, envelope, id, request, rest)
+                Sequel::AwaitAnswer { envelope, id, request, size, rest } => {
+                    self.unanswered.add(to, envelope, id, request, size, rest)
                 }
                 Sequel::Continue(piece) if piece.data.is_empty() => self.piece_moved(shared, to, piece.id),
                 Sequel::Continue(piece) => {

@@ -60,6 +60,7 @@ pub enum Sequel {
         envelope: Envelope,
         id: u32,
         request: Request,
+        size: usize,
         rest: SendBuffer,
     },
     /// The rest of the piece, which may be empty.
@@ -107,7 +108,7 @@ impl Outgoing {
                 stats.eager_messages += 1;
                 stats.eager_bytes += data.len() as u64;
                 let sequel = if is_sync {
-                    Sequel::AwaitAnswer { envelope, id, request, rest: nothing() }
+                    Sequel::AwaitAnswer { envelope, id, request, size: data.len(), rest: nothing() }
                 } else {
                     Sequel::Complete(request)
                 };
@@ -119,7 +120,11 @@ impl Outgoing {
                 stats.rendezvous_messages += 1;
                 stats.held_messages += u64::from(is_held);
                 let offer = Frame::Offer { envelope, id, size: data.len(), is_contiguous, is_held };
-                (offer, nothing(), Sequel::AwaitAnswer { envelope, id, request, rest: data })
+                (
+                    offer,
+                    nothing(),
+                    Sequel::AwaitAnswer { envelope, id, request, size: data.len(), rest: data },
+                )
             }
             Self::Recalled { ticket, data, request } => {
                 stats.streamed_bytes += data.len() as u64;

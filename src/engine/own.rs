@@ -47,7 +47,7 @@ pub fn send<T: Transport, H: Host>(
     }
     let (id, body) = (to.outbox.take_id(PeerId::OWN), Body::Own { size: data.len() });
     to.shared.stats.own_messages += 1;
-    to.outbox.unanswered().add(PeerId::OWN, envelope, id, request, data);
+    to.outbox.unanswered().add(PeerId::OWN, envelope, id, request, data.len(), data);
     let message = Message { peer: PeerId::OWN, id, tag: envelope.tag, body };
     if to.receives.arrived(to.shared, to.outbox, envelope, message).is_err() {
         to.receives.budget_mut().free_spare();

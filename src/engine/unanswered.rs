@@ -32,6 +32,7 @@ pub enum Task {
 struct Entry {
     envelope: Envelope,
     request: Request,
+    size: usize,
     /// What has not been granted yet.
     rest: SendBuffer,
     step: Step,
@@ -77,11 +78,19 @@ impl Unanswered {
     }
 
     pub fn sends(&self) -> impl Iterator<Item = (PeerId, Envelope, usize)> {
-        self.sends.iter().map(|(&(peer, _), send)| (peer, send.envelope, send.rest.len()))
+        self.sends.iter().map(|(&(peer, _), send)| (peer, send.envelope, send.size))
     }
 
-    pub fn add(&mut self, to: PeerId, envelope: Envelope, id: u32, request: Request, rest: SendBuffer) {
-        self.sends.insert((to, id), Entry { envelope, request, rest, step: Step::Unmatched });
+    pub fn add(
+        &mut self,
+        to: PeerId,
+        envelope: Envelope,
+        id: u32,
+        request: Request,
+        size: usize,
+        rest: SendBuffer,
+    ) {
+        self.sends.insert((to, id), Entry { envelope, request, size, rest, step: Step::Unmatched });
     }
 
     /// The request and the bytes of a send that nothing has been granted for.

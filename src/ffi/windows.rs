@@ -256,6 +256,12 @@ pub extern "C" fn ferry_mapped_operations() -> *mut u64 {
     counters::MAPPED_OPERATIONS.as_ptr()
 }
 
+/// The same for their bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferry_mapped_bytes() -> *mut u64 {
+    counters::MAPPED_BYTES.as_ptr()
+}
+
 /// False if it is locked already. Every target is locked only at its first use.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferry_window_lock(window: u16, peer: u32, kind: FerryLock) -> bool {

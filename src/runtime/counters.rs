@@ -8,6 +8,7 @@ use crate::stats::{Stats, VARIABLES};
 static VALUES: [AtomicU64; VARIABLES.len()] = [const { AtomicU64::new(0) }; _];
 /// Operations that the host has done by itself, in memory that it maps. It counts them under its own lock.
 pub static MAPPED_OPERATIONS: AtomicU64 = AtomicU64::new(0);
+pub static MAPPED_BYTES: AtomicU64 = AtomicU64::new(0);
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
 
 /// Any thread or signal handler may call this. If `refresh` cannot publish, a waiting rank soon does.

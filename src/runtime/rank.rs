@@ -281,6 +281,7 @@ impl<H: Host + Names + Send> Runtime<H> {
     pub(super) fn stats(&self) -> Stats {
         let stats = self.engine.stats();
         let window_operations = stats.window_operations + counters::MAPPED_OPERATIONS.load(Relaxed);
-        Stats { sleeps: self.sleeps, window_operations, ..stats }
+        let window_bytes = stats.window_bytes + counters::MAPPED_BYTES.load(Relaxed);
+        Stats { sleeps: self.sleeps, window_operations, window_bytes, ..stats }
     }
 }

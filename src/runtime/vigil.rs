@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::diagnosis::Activity;
 use crate::engine::Envelope;
+use crate::transport::clock;
 
 /// Between two looks, a rank with fewer idle polls than this did mostly something else.
 const FEW_POLLS: u64 = 16;
@@ -11,6 +12,8 @@ const FEW_POLLS: u64 = 16;
 /// one if it polled fast, and so has merely lost its core.
 const PAUSE: Duration = Duration::from_millis(50);
 const LONG_PAUSE: Duration = Duration::from_secs(1);
+/// With this much of the processor's time for each poll, a rank does work of its own between them.
+const WORK: Duration = Duration::from_millis(1);
 const LONGEST_TICK: Duration = Duration::from_millis(10);
 /// To somebody who asks, a rank that has not polled for this long computes, and a shorter wait is none.
 const NOTICEABLE: Duration = Duration::from_millis(250);
@@ -36,6 +39,9 @@ pub struct Vigil {
     operations_seen: u64,
     since: Duration,
     is_reported: bool,
+    /// As of the last look, if that came after only a few idle polls.
+    processor_time: Option<Duration>,
+    computing_since: Option<Duration>,
     /// The last probe that found nothing, and the number of polls then.
     probe: Option<(Envelope, u64)>,
 }
@@ -82,10 +88,9 @@ impl Vigil {
             Stance::Blocked => self.was_blocked && self.is_unbroken(),
             Stance::Rested => true,
         };
-        if has_worked
-            || !self.is_unbroken()
-            || (!has_stayed && gap > if has_spun { LONG_PAUSE } else { PAUSE })
-        {
+        let is_idle = !has_worked && self.is_unbroken();
+        let has_computed = self.note_computing(is_idle && !has_spun && stance == Stance::Polling, polls);
+        if !is_idle || has_computed || (!has_stayed && gap > if has_spun { LONG_PAUSE } else { PAUSE }) {
             (self.since, self.is_reported) = (now, false);
         }
         if stance != Stance::Rested {
@@ -99,6 +104,16 @@ impl Vigil {
         }
     }
 
+    /// Tells a loop that polls and computes from one that polls and sleeps.
+    fn note_computing(&mut self, polls_rarely: bool, polls: u64) -> bool {
+        let before = std::mem::replace(&mut self.processor_time, polls_rarely.then(clock::processor_time));
+        let has_computed = before.zip(self.processor_time).is_some_and(|(before, now)| {
+            now.saturating_sub(before) > WORK * (polls - self.polls_seen).max(1) as u32
+        });
+        self.computing_since = has_computed.then(|| self.computing_since.unwrap_or(self.looked_at));
+        has_computed
+    }
+
     /// True once for each wait that is longer than this.
     pub fn has_stalled(&mut self, limit: Duration) -> bool {
         self.looked_at - self.since >= limit && !std::mem::replace(&mut self.is_reported, true)
@@ -106,7 +121,8 @@ impl Vigil {
 
     /// With how long it has lasted.
     pub fn activity(&self, now: Duration, is_resting: bool) -> (Activity, Duration) {
-        let (away, waited) = (now.saturating_sub(self.looked_at), now.saturating_sub(self.since));
+        let away = now.saturating_sub(self.computing_since.unwrap_or(self.looked_at));
+        let waited = now.saturating_sub(self.since);
         if away > NOTICEABLE && !is_resting {
             (Activity::Computing, away)
         } else if waited > NOTICEABLE && self.is_unbroken() {

@@ -15,6 +15,11 @@ pub fn coarse() -> Duration {
     read(ClockId::CLOCK_MONOTONIC_COARSE)
 }
 
+/// The calling thread's time on a processor. It costs a system call.
+pub fn processor_time() -> Duration {
+    read(ClockId::CLOCK_THREAD_CPUTIME_ID)
+}
+
 /// Tells when the coarse clock has moved.
 #[derive(Default)]
 pub struct Clock {

@@ -99,7 +99,8 @@ class TestReasons:
         seen, text = once_it_is("waiting", host.start("programs/stuck", "wrong_communicator"), 0)
         assert groups(seen["posted"]) == [('"rows"\x1b[2J\n', 0, 5, 5, 1, 8)]
         miss = (
-            r'tag 5 from rank 0 (world rank 1) on "rows"\u{1b}[2J\n, which has sent tag 5 on MPI_COMM_WORLD'
+            r'tag 5 from rank 0 (world rank 1) on "rows"\u{1b}[2J\n, '
+            "but that rank has sent tag 5 on MPI_COMM_WORLD"
         )
         assert miss in text and "\x1b" not in text
 
@@ -117,6 +118,14 @@ class TestReasons:
         assert "  waits to send tag 3 to rank 0 on MPI_COMM_WORLD\n" in text
         assert seen["sends"]["bytes"] == seen["unmatched"]["bytes"] == 1 << 20
 
+    def test_a_small_synchronous_send_has_its_size(self, mpi):
+        seen, _ = once_it_is("waiting", mpi.start("programs/stuck", "both_send_synchronously"), 1)
+        assert seen["sends"]["bytes"] == 80
+
+    def test_a_fence_names_its_window(self, mpi):
+        _, text = once_it_is("waiting", mpi.start("programs/stuck", "lone_fence"), 0)
+        assert re.search(r"waits for .* barrier step from world rank 1 on window \d+ \(2 ranks\)", text), text
+
     @on_both_hosts
     def test_a_long_queue_is_summarised(self, host):
         seen, text = once_it_is("waiting", host.start("programs/stuck", "probe_behind_a_flood"), 0)
@@ -126,7 +135,7 @@ class TestReasons:
 
     def test_a_kept_lock(self, mpi):
         job = mpi.start("programs/stuck", "kept_lock", ranks=3)
-        assert "\n  waits for the lock of rank 0" in once_it_is("waiting", job, 2)[1]
+        assert "\n  waits for the lock of rank 0, in window grid\\n\n" in once_it_is("waiting", job, 2)[1]
         assert "holds the lock of rank 0" in once_it_is("computing", job, 1)[1]
         ties = once_it_is("computing", job, 0)[0]["windows"]
         assert [(it["world_rank"], it["relation"], it["is_exclusive"]) for it in ties] == [
@@ -209,6 +218,16 @@ def test_a_rank_that_sends_between_its_polls_has_not_stalled(mpi):
     assert mpi.run("programs/stuck", "producer", settings={"STALL_REPORT": 1}).log("stall") == []
 
 
+@mark.tcp
+@mark.alone
+def test_a_rank_that_computes_between_its_polls_has_not_stalled_and_one_that_sleeps_has(mpi):
+    job = mpi.start("programs/stuck", "rare_polls", settings={"STALL_REPORT": 1})
+    job.wait_for("stall: rank 1 of 2")
+    while (seen := once_it_is("computing", job, 0)[0])["seconds"] < 0.5:
+        assert time.monotonic() < job.deadline, seen
+    assert "stall: rank 0" not in job.so_far().stderr
+
+
 def summary(result):
     """Its lines by their titles. Only rank 0 prints it."""
     assert set(re.findall(r":(\d+)\] summary:", result.stderr)) == {"0"}, result
@@ -238,6 +257,12 @@ class TestSummary:
         said = summary(mpi.run("programs/traffic", "exchange", cliques=1))
         assert said["paths"] == ["shared memory, 1 connection"]
         assert said["look at"] == ["no counter points to a setting"]
+
+    @mark.parametrize("cliques", [1, 2])
+    def test_one_sided_traffic(self, mpi, cliques):
+        result = mpi.run("programs/stuck", "one_sided", cliques=cliques)
+        assert summary(result)["traffic"][0].endswith("; 8 one-sided operations, 4.0 MiB")
+        assert result.total("window_bytes") == 4 * ((1 << 20) + 4)
 
     def test_a_fall_back_and_a_setting(self, mpi):
         settings = {"TRANSPORT": None, "DEVICES": "absent_0", "UNEXPECTED_LIMIT": "256k"}

@@ -169,7 +169,11 @@ impl Survey {
 
     /// Whether it has every pair of nodes.
     pub fn is_complete(&self) -> bool {
-        self.paths.len() == self.nodes.len() * (self.nodes.len() - 1) / 2
+        self.paths.len() == self.pairs()
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.nodes.len() * (self.nodes.len() - 1) / 2
     }
 
     /// What each node is called: its host's name, and its rank too if another has that name.

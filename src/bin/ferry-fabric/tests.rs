@@ -59,6 +59,16 @@ fn shown(form: Form, survey: &Survey) -> String {
 }
 
 #[test]
+fn what_was_not_tried_does_not_pass() {
+    let mut survey = fabric(3);
+    assert!(!shown(Form::Table, &survey).contains("left out"));
+    survey.paths.retain(|pair, _| !pair.contains(&0));
+    let table = shown(Form::Table, &survey);
+    assert!(table.contains("every path that was tried"), "{table}");
+    assert!(table.ends_with("left out 2 of the 3 paths, and all those of n0\n"), "{table}");
+}
+
+#[test]
 fn scatter_is_no_finding() {
     assert_eq!(Verdict::new(&fabric(100), 1.5).level(), Level::Ok);
 }

@@ -80,6 +80,7 @@ impl Windows {
     ) -> (Progress, usize) {
         let (window, owner) = (self.get(window), operation.owner);
         tools.shared.stats.window_operations += 1;
+        tools.shared.stats.window_bytes += operation.len as u64;
         if tools.outbox.is_closed(peer) {
             return (Progress::Ready(Err(Fault::Lost)), 0);
         } else if window.locks_all {

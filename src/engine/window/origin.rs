@@ -83,6 +83,7 @@ impl<T: Transport, H: Host> Issuer<'_, '_, T, H> {
             };
             self.tools.outbox.send_copy(self.tools.shared, self.peer, Frame::Window(frame), bytes);
             self.tools.shared.stats.window_operations += 1;
+            self.tools.shared.stats.window_bytes += bytes.len() as u64;
             self.count(bytes.len());
         })
     }

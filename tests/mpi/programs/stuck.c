@@ -61,6 +61,34 @@ static void both_send(void)
     MPI_Send(allocate(MiB), MiB, MPI_BYTE, !rank, 3, WORLD);
 }
 
+static void both_send_synchronously(void)
+{
+    introduce();
+    MPI_Ssend(allocate(80), 80, MPI_BYTE, !rank, 3, WORLD);
+}
+
+/* Between its probes, rank 0 computes and rank 1 sleeps. */
+static void rare_polls(void)
+{
+    introduce();
+    for (double start = now(); now() - start < 120;) {
+        MPI_Iprobe(MPI_ANY_SOURCE, 9, WORLD, &(int) { 0 }, MPI_STATUS_IGNORE);
+        for (double from = now(); now() - from < 0.01;)
+            if (rank == 1)
+                usleep(5000);
+    }
+}
+
+static void lone_fence(void)
+{
+    MPI_Win window;
+    MPI_Win_create(NULL, 0, 1, MPI_INFO_NULL, WORLD, &window);
+    if (rank == 1)
+        compute_for_ever();
+    introduce();
+    MPI_Win_fence(0, window);
+}
+
 static void probe_behind_a_flood(void)
 {
     for (int tag = 100; rank == 1 && tag < 20100; tag++)
@@ -78,6 +106,7 @@ static void kept_lock(void)
     static long cell;
     MPI_Win window;
     MPI_Win_create(&cell, sizeof cell, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_set_name(window, "grid\n");
     if (rank == 1) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
         MPI_Put(&cell, 1, MPI_LONG, 0, 0, 1, MPI_LONG, window);
@@ -157,9 +186,26 @@ static void early_flood(void)
     free(buffer);
 }
 
+/* A put and a get, each to itself and to the other rank. */
+static void one_sided(void)
+{
+    char *memory, *buffer = allocate(2 * MiB);
+    MPI_Win window;
+    MPI_Win_allocate(3 * MiB, 1, MPI_INFO_NULL, WORLD, &memory, &window);
+    MPI_Win_lock_all(0, window);
+    for (int target = 0; target < ranks; target++) {
+        MPI_Put(&rank, 1, MPI_INT, target, rank * sizeof rank, 1, MPI_INT, window);
+        MPI_Get(buffer + target * MiB, MiB, MPI_BYTE, target, MiB, MiB, MPI_BYTE, window);
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    free(buffer);
+}
+
 int main(int argc, char **argv)
 {
     return RUN_SCENARIOS(argc, argv, SCENARIO(ring), SCENARIO(wrong_communicator), SCENARIO(wrong_collective),
                          SCENARIO(both_send), SCENARIO(probe_behind_a_flood), SCENARIO(kept_lock), SCENARIO(busy),
-                         SCENARIO(producer), SCENARIO(late_twice), SCENARIO(straggler), SCENARIO(early_flood));
+                         SCENARIO(producer), SCENARIO(late_twice), SCENARIO(straggler), SCENARIO(early_flood),
+                         SCENARIO(both_send_synchronously), SCENARIO(rare_polls), SCENARIO(lone_fence), SCENARIO(one_sided));
 }

@@ -150,7 +150,8 @@ fn path_row(verdict: &Verdict<'_>, pair: Pair, path: &Path) -> [String; 7] {
 fn findings(out: &mut dyn Write, verdict: &Verdict<'_>, rows: usize) -> Result<()> {
     writeln!(out, "\nFindings")?;
     if verdict.findings.is_empty() {
-        writeln!(out, "  {:8} every path carries its data intact, and none stands out", label(Level::Ok))?;
+        let paths = if verdict.survey.is_complete() { "every path" } else { "every path that was tried" };
+        writeln!(out, "  {:8} {paths} carries its data intact, and none stands out", label(Level::Ok))?;
     }
     for trouble in Trouble::ALL {
         let alike = Vec::from_iter(verdict.findings.iter().filter(|it| it.trouble == trouble));
@@ -172,7 +173,16 @@ fn findings(out: &mut dyn Write, verdict: &Verdict<'_>, rows: usize) -> Result<(
             writeln!(out, "  {level:8} {count} {predicate}: see --json, or raise --rows")?;
         }
     }
-    Ok(())
+    if verdict.survey.is_complete() { Ok(()) } else { omissions(out, verdict) }
+}
+
+fn omissions(out: &mut dyn Write, Verdict { survey, names, .. }: &Verdict<'_>) -> Result<()> {
+    let (left_out, all) = (survey.pairs() - survey.paths.len(), survey.pairs());
+    write!(out, "  {:8} --rounds left out {left_out} of the {all} paths", "note")?;
+    match (0..names.len()).find(|rank| survey.paths.keys().all(|pair| !pair.contains(rank))) {
+        Some(rank) => writeln!(out, ", and all those of {}", visible(&names[rank])),
+        None => writeln!(out),
+    }
 }
 
 fn label(level: Level) -> &'static str {
