@@ -176,16 +176,26 @@ def test_silently_cut_link_times_out(cluster):
 
 
 @pytest.mark.tcp
-def test_ranks_that_share_a_host_name_but_no_memory_use_the_network(cluster):
+@pytest.mark.parametrize(
+    ("program", "background", "callers"),
+    # A rank's thread could take the other's call before the rank has made its own.
+    [(("programs/traffic", "exchange"), "off", 2), (("faults/in_turn", "call_each"), "on", 1)],
+)
+def test_ranks_that_share_a_host_name_but_no_memory_use_the_network(cluster, program, background, callers):
     alpha, beta = two_hosts(cluster)
     cluster.link("eth0", *REAL)
     contain = f'[ $PMI_RANK = 0 ] || set -- nsenter --target={beta.holder.pid} --net "$@"; exec "$@"'
     inner = ["env", "-u", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "sh", "-c", contain, "sh"]
     result = cluster.mpi.run(
-        "programs/traffic", "exchange", cliques=1, hosts="alpha", outer=alpha.enter, inner=inner
+        *program,
+        cliques=1,
+        hosts="alpha",
+        outer=alpha.enter,
+        inner=inner,
+        settings={"BACKGROUND": background},
     )
     assert result.total("shm_messages") == 0 and result.total("tcp_connections_total") == 2, result
-    # Ranks in different namespaces cannot agree on who speaks.
+    # Ranks in different namespaces cannot agree on who speaks, so each caller does.
     warnings = result.log("warn")
-    assert len(warnings) == 2, result
+    assert len(warnings) == callers, result
     assert all("instead of shared memory" in line and "network namespace" in line for line in warnings)
