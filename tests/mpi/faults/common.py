@@ -1,5 +1,6 @@
 """What several of the fault tests need."""
 
+import os
 import re
 import socket
 import subprocess
@@ -37,9 +38,9 @@ def with_locked_memory(kibibytes):
 
 
 def free_ports(count):
-    """Consecutive ports that nothing uses, below those that the kernel hands out."""
-    run = []
-    for port in range(23000, 24000):
+    """Consecutive ports that nothing uses, below those that the kernel hands out. Each worker has its own."""
+    run, first = [], 23000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for port in range(first, first + 100):
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
