@@ -109,7 +109,8 @@ def test_threads(ompi):
     "settings", [param({}, id="lazy"), param({"BULK_CONNECT": 1, "BULK_DISCONNECT": 1}, id="bulk")]
 )
 def test_spawn(ompi, settings):
-    result = ompi.run("programs/dynamic", "spawn,three_groups", settings=settings)
+    # With epoll, Open MPI's launcher now and then leaves a later child unanswered, on ob1 too.
+    result = ompi.run("programs/dynamic", "spawn,three_groups", settings=settings, env={"EVENT_NOEPOLL": "1"})
     assert len(result.transports) == 6
     assert result.log("warn") + result.log("error") == []
 
