@@ -101,7 +101,8 @@ def test_buffered_sends_give_their_room_back(ompi):
 @on_the_host
 def test_threads(ompi):
     ompi.run("programs/concurrent", "all", 2000, ranks=3)
-    ompi.run("programs/threads", "yield_unlocked")
+    # A rank also yields to the background thread, for a lock that its other threads would wait for too.
+    ompi.run("programs/threads", "yield_unlocked", settings={"BACKGROUND": "off"})
 
 
 @on_the_host
