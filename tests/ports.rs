@@ -137,6 +137,7 @@ fn partitions_that_cannot_talk_are_named() {
     let refusal = |ours, theirs| connect(&member(ours), &member(theirs), &Settings::default()).err();
     assert_eq!(refusal(0x8001, 0x0001), None);
     assert!(refusal(0x8001, 0x8002).unwrap().contains("partition 0x8001 and the other 0x8002"));
+    assert_eq!(refusal(0x8002, 0x8001), refusal(0x8001, 0x8002));
     assert!(refusal(0x7fff, 0x7fff).unwrap().contains("limited members of partition 0x7fff"));
 }
 

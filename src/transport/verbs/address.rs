@@ -44,23 +44,24 @@ pub fn of(port: &Port, settings: &Settings) -> PortAddress {
     }
 }
 
-/// Refuses at once what pings would take seconds to find, and could not explain.
+/// Refuses at once what pings would take seconds to find, and could not explain. Both ends give the same words.
 fn check_fabric(own: &PortAddress, peer: &PortAddress) -> Result<(), String> {
-    let (ours, theirs) = (own.pkey, peer.pkey);
+    let (low, high) = (own.pkey.min(peer.pkey), own.pkey.max(peer.pkey));
     let prefix = |address: &PortAddress| address.gids.first().map(Gid::prefix);
     if !(peer.mtu.is_power_of_two() && (MIN_MTU..=MAX_MTU).contains(&peer.mtu)) {
         Err("the peer's verbs address is malformed".into())
     } else if own.link_layer != peer.link_layer {
-        Err(format!("one port is {:?} and the other {:?}", own.link_layer, peer.link_layer))
+        Err("one port is Ethernet and the other InfiniBand".into())
     } else if let (LinkLayer::InfiniBand, Some(ours), Some(theirs)) =
         (own.link_layer, prefix(own), prefix(peer))
         && ours != theirs
     {
-        Err(format!("the two ports are in different InfiniBand subnets, {ours:#018x} and {theirs:#018x}"))
-    } else if (ours ^ theirs) & !FULL_MEMBER != 0 {
-        Err(format!("one port uses partition {ours:#06x} and the other {theirs:#06x}: set {}", named("PKEY")))
-    } else if (ours | theirs) & FULL_MEMBER == 0 {
-        Err(format!("both ports are only limited members of partition {ours:#06x} (see {})", named("PKEY")))
+        let (low, high) = (ours.min(theirs), ours.max(theirs));
+        Err(format!("the two ports are in different InfiniBand subnets, {low:#018x} and {high:#018x}"))
+    } else if (low ^ high) & !FULL_MEMBER != 0 {
+        Err(format!("one port uses partition {low:#06x} and the other {high:#06x}: set {}", named("PKEY")))
+    } else if (low | high) & FULL_MEMBER == 0 {
+        Err(format!("both ports are only limited members of partition {low:#06x} (see {})", named("PKEY")))
     } else {
         Ok(())
     }
