@@ -23,6 +23,10 @@ fn is_known(name: &str) -> bool {
     names.flat_map(spellings).chain(parameters).any(|known| known == name)
 }
 
+fn is_mxm(name: &str) -> bool {
+    name.starts_with("MXM_") || name.contains("_NEMESIS_MXM_")
+}
+
 fn is_meant_for_host(name: &str) -> bool {
     name.starts_with("MPI") || (Dialect::current() == Dialect::OpenMpi && name.starts_with(MCA_VARIABLE))
 }
@@ -41,7 +45,7 @@ pub fn complaint(name: &str) -> String {
     let is_foreign = ["MPI", "OMPI_", "HYDRA_"].iter().any(|prefix| upper.starts_with(prefix));
     if !own_names.is_empty() {
         format!("{shown} counts only in the environment: here, set {}", own_names.join(" or "))
-    } else if upper.starts_with("MXM_") || upper.contains("_NEMESIS_MXM_") {
+    } else if is_mxm(&upper) {
         format!("{shown} is ignored, as ferry has nothing like it")
     } else if is_foreign && !upper.contains("FERRY") {
         format!("{shown} is not one of ferry's settings: set it in the environment")
@@ -73,11 +77,10 @@ pub fn warnings<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
     let mut ignored = Vec::new();
     for name in names {
         let upper = name.to_ascii_uppercase();
-        let is_mxm = name.starts_with("MXM_") || name.contains("_NEMESIS_MXM_");
         let ending =
             upper.split_once("_FERRY_").filter(|_| is_meant_for_host(&upper)).map(|(_, ending)| ending);
         let ending = ending.or_else(|| shortened(&upper));
-        if (!is_mxm && ending.is_none()) || is_known(name) {
+        if (!is_mxm(name) && ending.is_none()) || is_known(name) {
             continue;
         }
         match ending {

@@ -1,5 +1,6 @@
 //! The verdict, for people. Its length does not depend on the number of nodes.
 
+use std::collections::BTreeSet;
 use std::io::{Result, Write};
 
 use super::words::{self, Bandwidth, Latency, Size, counted, visible};
@@ -179,7 +180,8 @@ fn findings(out: &mut dyn Write, verdict: &Verdict<'_>, rows: usize) -> Result<(
 fn omissions(out: &mut dyn Write, Verdict { survey, names, .. }: &Verdict<'_>) -> Result<()> {
     let (left_out, all) = (survey.pairs() - survey.paths.len(), survey.pairs());
     write!(out, "  {:8} --rounds left out {left_out} of the {all} paths", "note")?;
-    match (0..names.len()).find(|rank| survey.paths.keys().all(|pair| !pair.contains(rank))) {
+    let tried = BTreeSet::from_iter(survey.paths.keys().flatten());
+    match (0..names.len()).find(|rank| !tried.contains(rank)) {
         Some(rank) => writeln!(out, ", and all those of {}", visible(&names[rank])),
         None => writeln!(out),
     }
